@@ -1,0 +1,92 @@
+"""The private hooks through which Python defines a torch device, its storages and tensors."""
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch._tensor_str
+import torch.utils.backend_registration
+
+from hitorch._compat.torch_dispatch import cpu_kernel
+
+NativeGenerator = torch._C.Generator
+
+# Private storage methods that follow the address. Pickling and the legacy file format use them.
+STORAGE_HOST_READERS = ("_write_file",)
+STORAGE_HOST_WRITERS = ("_set_from_file", "_byteswap")
+
+_UNCLAIMED = "privateuseone"
+_attach = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
+_blank_tensor = torch._C._acc.create_empty_tensor
+storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer  # type: ignore[assignment]
+
+
+def claim_custom_device(name: str, module: ModuleType) -> None:
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner != _UNCLAIMED:
+        raise ImportError(
+            f"hitorch needs PyTorch's one slot for a custom device, but a backend named {owner!r} "
+            "already holds it (torchax, for one, names itself 'jax'). Do not import that backend "
+            "in this process; if torch loads it by itself, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def tensor_on(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int = 0,
+) -> torch.Tensor:
+    """A device tensor over `storage`. The CPU's `set_` touches metadata only."""
+    tensor = _blank_tensor((0,), dtype)
+    _attach(tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def storage_can_change_size() -> bool:
+    """False on torch 2.11, where only an allocator can change the size of a storage."""
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def replace_storage(old: Any, new: Any) -> bool:
+    """Give `old` the address and size of `new`, and say whether torch could."""
+    if not storage_can_change_size():
+        return False
+    # A swap needs equal sizes or one empty side.
+    old._swap_data_ptr_(storage_at(0, old.device, 0))
+    old._swap_data_ptr_(new)
+    return True
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
+def keep_backward_on_calling_thread() -> None:
+    """Stop autograd from handing device work to a thread of its own.
+
+    The engine sizes its thread pool at the first backward of the process, so a device that is
+    registered later has no thread. JAX's trace state is per thread as well. The switch is
+    thread-local, which is why it is set round each run and not once.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+
+    class CallingThreadEngine:
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            with torch.autograd.set_multithreading_enabled(False):
+                return engine.run_backward(*args, **kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+    variable._execution_engine = CallingThreadEngine()
+
+
+def wrap_value_formatter(wrap: Callable[[Callable[..., str]], Callable[..., str]]) -> None:
+    """Replace the function that prints a tensor's values, given `(tensor, indent)`."""
+    torch._tensor_str._tensor_str = wrap(torch._tensor_str._tensor_str)

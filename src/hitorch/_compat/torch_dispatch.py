@@ -1,0 +1,93 @@
+"""torch's dispatcher, which has no public interface for reading schemas or kernel tables."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._prims_common
+
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+Schema = torch._C.FunctionSchema
+Argument = torch._C.Argument
+
+_Key: Any = torch._C.DispatchKey
+_KeySet: Any = torch._C.DispatchKeySet
+_CPU_KEYS = _KeySet(_Key.CPU)
+_INTERCEPTING_KEYS = (
+    _KeySet(_Key.Python)
+    | _KeySet(_Key.PythonTLSSnapshot)
+    | _KeySet(_Key.AutocastCPU)
+    | _KeySet(_Key.AutocastPrivateUse1)
+)
+
+
+def schema_of(op: OpOverload) -> Schema:
+    return op._schema
+
+
+def overloads_of(op: OpOverload | OpOverloadPacket) -> list[OpOverload]:
+    """The overloads that the dispatcher knows. A packet also lists TorchScript's builtins."""
+    if isinstance(op, OpOverload):
+        return [op]
+    overloads = (getattr(op, name) for name in op.overloads())
+    return [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    """Whether a kernel is registered under exactly this dispatch key."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
+    )
+
+
+def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+    """The CPU kernel of `op`, whatever the device of the arguments it is then given."""
+    redispatch = op._handle.redispatch_boxed
+    return lambda *args, **kwargs: redispatch(_CPU_KEYS, *args, **kwargs)
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any]:
+    """torch's own device-independent kernel, for an operator whose kernel we replaced."""
+    implicit = has_kernel(op, "CompositeImplicitAutograd")
+    key = _Key.CompositeImplicitAutograd if implicit else _Key.CompositeExplicitAutograd
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+def accepts_numbers_as_tensors(op: OpOverload) -> bool:
+    """Whether Python may pass a number for a Tensor argument. C++ may do so for any operator."""
+    return torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+
+
+def torch_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    table = torch._decomp.decomposition_table
+    return {op: fn for op, fn in table.items() if isinstance(op, OpOverload)}
+
+
+def promoted_dtype(*operands: Any) -> torch.dtype:
+    """`torch.result_type` for any number of tensors and numbers."""
+    kind = torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return torch._prims_common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def float32_matmul_precision() -> str:
+    """One of "none", "ieee", "tf32" and "bf16".
+
+    The public getter raises once a program has used torch's per-backend settings.
+    """
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the torch calls that hitorch makes for itself from modes, autocast and autograd."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(_INTERCEPTING_KEYS),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,26 @@
+"""The oldest releases that hitorch runs on."""
+
+import re
+
+import jax
+import torch
+
+# 2.11 completed the hooks for a device written in Python.
+OLDEST_TORCH = "2.11"
+OLDEST_JAX = "0.10.2"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version.split("+")[0])[:3])
+
+
+def require_supported_versions() -> None:
+    for name, found, oldest in (
+        ("torch", str(torch.__version__), OLDEST_TORCH),
+        ("jax", jax.__version__, OLDEST_JAX),
+    ):
+        if _release(found) < _release(oldest):
+            raise ImportError(
+                f"hitorch needs {name} {oldest} or newer, but {name} {found} is installed. "
+                f"Upgrade it with: pip install --upgrade '{name}>={oldest}'"
+            )

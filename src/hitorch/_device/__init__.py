@@ -1,0 +1,1 @@
+"""The `jax` device: storage, views, random state, dispatch and the executable cache."""

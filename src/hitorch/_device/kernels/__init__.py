@@ -1,0 +1,1 @@
+"""Kernels that work on tensors: metadata, transfers, and shapes that depend on data."""

@@ -1,0 +1,126 @@
+"""Copies within the device, to it and from it, and reading single values."""
+
+from typing import Any
+
+import torch
+
+from hitorch._compat.torch_dispatch import unobserved
+from hitorch._device import host
+from hitorch._device.buffer import WRITE_LOCK
+from hitorch._device.dispatch import kernel, lowered
+from hitorch._device.fallback import unsupported_layout
+from hitorch._device.inference import meta_like
+from hitorch._device.layout import layout_for
+from hitorch._device.tensors import (
+    DEVICE_TYPE,
+    buffer_of,
+    concrete_array,
+    empty_tensor,
+    new_tensor,
+    on_device,
+    require_first_device,
+    view_of,
+)
+from hitorch._device.tracing import ACTIVE
+from hitorch._device.transfer import copy_on_host, to_cpu
+from hitorch._ops.registry import aten
+
+
+def _whole_array(tensor: torch.Tensor) -> Any:
+    """The array that is a device tensor's value, if there is one and no trace is active."""
+    buffer = buffer_of(tensor)
+    if ACTIVE.trace is None and view_of(tensor, buffer)[0].is_whole_array:
+        return concrete_array(buffer)
+    return None
+
+
+def _share_array(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Arrays never change, so a copy of a whole one is the same array."""
+    if (target.dtype, target.shape) != (source.dtype, source.shape):
+        return False
+    buffer = buffer_of(target)
+    if buffer is buffer_of(source) or buffer.trace is not None:
+        return False
+    if not view_of(target, buffer)[0].is_whole_array or (array := _whole_array(source)) is None:
+        return False
+    with WRITE_LOCK:
+        buffer.array = array
+    return True
+
+
+@kernel(aten.copy_.default)
+def copy(self: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return self.fill_(source)
+    if self.is_meta:
+        return self
+    if not on_device(self):
+        values = to_cpu(source)
+        with unobserved():
+            # Through `.data`, as the caller has already counted this write for autograd.
+            self.data.copy_(values)
+        return self
+    if on_device(source) and host.Process.lost_jax:
+        source = to_cpu(source)
+    if on_device(source):
+        done = _share_array(self, source)
+    else:
+        source = source.cpu()
+        done = copy_on_host(self, source)
+    return self if done else lowered(aten.copy_.default)(self, source)
+
+
+@kernel(aten._to_copy.default)
+def to_copy(
+    self: torch.Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    if layout not in (None, torch.strided) or self.layout != torch.strided:
+        unsupported_layout(aten._to_copy.default)
+    stays = device is None or device.type == DEVICE_TYPE
+    if stays and on_device(self):
+        require_first_device(device)
+        if dtype in (None, self.dtype):
+            return clone(self, memory_format=memory_format)
+        return lowered(aten._to_copy.default)(self, dtype=dtype, memory_format=memory_format)
+    with unobserved():
+        like = torch.empty_like(meta_like(self), dtype=dtype, memory_format=memory_format)
+        if stays:
+            require_first_device(device)
+            target = empty_tensor(like.dtype, like.shape, like.stride())
+        else:
+            target = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return copy(target, self)
+
+
+@kernel(aten.clone.default)
+def clone(self: torch.Tensor, *, memory_format: torch.memory_format | None = None) -> torch.Tensor:
+    if memory_format in (None, torch.preserve_format) and (array := _whole_array(self)) is not None:
+        return new_tensor(layout_for(self.dtype, tuple(self.shape), self.stride()), array)
+    return lowered(aten.clone.default)(self, memory_format=memory_format)
+
+
+@kernel(aten._local_scalar_dense.default)
+def item(self: torch.Tensor) -> Any:
+    if ACTIVE.trace is not None:
+        return ACTIVE.trace.item(self)
+    if self.numel() == 1 and (array := _whole_array(self)) is not None:
+        return host.download(array).item()
+    with unobserved():
+        return aten._local_scalar_dense(to_cpu(self))
+
+
+@kernel(aten.equal.default)
+def equal(self: torch.Tensor, other: torch.Tensor) -> bool:
+    if self.device != other.device:
+        raise RuntimeError(
+            f"torch.equal: Expected all tensors to be on the same device, but got {self.device} "
+            f"and {other.device}. Move one of them."
+        )
+    return self.shape == other.shape and bool((self == other).all())

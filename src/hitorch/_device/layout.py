@@ -1,0 +1,73 @@
+"""How the array of a storage is laid over the storage's bytes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import torch
+
+from hitorch._dtypes import jax_dtype
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """A dense arrangement: the array has `shape`, and its elements sit at `strides`.
+
+    Layouts are interned, so that cache keys hash them by identity.
+    """
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    nbytes: int
+    struct: jax.ShapeDtypeStruct
+
+    def __repr__(self) -> str:
+        return f"{self.struct.dtype}{list(self.shape)}"
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a view's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a view holds each element of its extent exactly once."""
+    if 0 in shape:
+        return True
+    expected = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1:
+            if stride != expected:
+                return False
+            expected *= size
+    return True
+
+
+@functools.lru_cache(maxsize=16384)
+def layout_for(dtype: torch.dtype, shape: Shape, strides: Shape) -> Layout:
+    """The layout of a new storage for such a tensor: its own, unless it has gaps or overlaps."""
+    if not is_dense(shape, strides):
+        return layout_for(dtype, (extent(shape, strides),), (1,))
+    struct = jax.ShapeDtypeStruct(shape, jax_dtype(dtype))
+    return Layout(dtype, shape, strides, math.prod(shape) * dtype.itemsize, struct)
+
+
+def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:
+    """A vector over `nbytes`: of `dtype` if that divides them, and of bytes if not."""
+    if nbytes % dtype.itemsize:
+        dtype = torch.uint8
+    return layout_for(dtype, (nbytes // dtype.itemsize,), (1,))

@@ -1,0 +1,171 @@
+"""The kernel of an operator that has a lowering: run its executable, or record it in a trace."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hitorch._compat.torch_dispatch import OpOverload, float32_matmul_precision, schema_of
+from hitorch._device.buffer import WRITE_LOCK
+from hitorch._device.executables import BoundedCache, Executable
+from hitorch._device.fallback import run_on_cpu, unsupported
+from hitorch._device.host import Process
+from hitorch._device.inference import check_in_place_result, infer_results, map_leaves
+from hitorch._device.layout import Layout
+from hitorch._device.overlap import refuse_partial_overlap, refuse_self_overlap
+from hitorch._device.plan import Plan
+from hitorch._device.random import next_word
+from hitorch._device.schemas import bind_arguments, writes_to_self
+from hitorch._device.signature import Located, Operands, Role, plain_number
+from hitorch._device.tensors import concrete_array, new_tensor, require_first_device
+from hitorch._device.tracing import ACTIVE, Trace
+from hitorch._errors import UnsupportedOperator
+from hitorch._ops.registry import Lowering
+
+# An executable takes a few hundred kilobytes and a few of the process's memory mappings.
+PLANS: BoundedCache[Plan] = BoundedCache(capacity=2048)
+
+
+class Operator:
+    """`called` is the operator that torch dispatched: `op`, or the in-place form of `op`."""
+
+    def __init__(self, called: OpOverload, op: OpOverload, lowering: Lowering) -> None:
+        self.called, self.op, self.lowering = called, op, lowering
+        self._in_place = writes_to_self(called) and not lowering.writes
+        self._roles = [
+            Role.of(
+                called,
+                argument,
+                lowering,
+                is_written=argument.name in lowering.writes or (self._in_place and position == 0),
+            )
+            for position, argument in enumerate(schema_of(op).arguments)
+        ]
+        self._role_named = {role.name: role for role in self._roles}
+        self._is_pointwise = torch.Tag.pointwise in op.tags
+        self._returns_nothing = not schema_of(called).returns
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if Process.lost_jax:
+            return run_on_cpu(self.called, args, kwargs)
+        operands = Operands()
+        describe = operands.describe
+        key = [self, torch.get_default_dtype(), *map(describe, args, self._roles)]
+        for name, value in kwargs.items():
+            key.append((name, describe(value, self._role_named[name])))
+        if not self._is_pointwise:
+            key.append(float32_matmul_precision())
+        if self.lowering.writes:
+            buffers = [each.buffer for each in operands.tensors]
+            key.append(tuple(map(buffers.index, buffers)))
+
+        plan = PLANS.get(tuple(key))
+        try:
+            if plan is None or operands.magnitudes not in plan.valid_magnitudes:
+                plan = self._plan(plan, key, operands, args, kwargs)
+            if self._in_place:
+                self._refuse_overlap(operands.tensors)
+            if plan.draws:
+                operands.host_values.append(next_word(self._generator(args, kwargs)))
+            if ACTIVE.trace is not None:
+                outputs = _record(ACTIVE.trace, plan, operands)
+            elif plan.written:
+                with WRITE_LOCK:
+                    outputs = _run(plan, operands)
+            else:
+                outputs = _run(plan, operands)
+        except UnsupportedOperator as error:
+            return unsupported(self.called, args, kwargs, str(error))
+
+        if self._returns_nothing:
+            return None
+        if self._in_place:
+            return args[0]
+        if type(plan.layouts) is Layout:
+            return new_tensor(plan.layouts, outputs[0])
+        arrays = iter(outputs)
+        return map_leaves(lambda layout: _wrap(layout, next(arrays)), plan.layouts)
+
+    def _plan(
+        self,
+        plan: Plan | None,
+        key: Sequence[Any],
+        operands: Operands,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Plan:
+        """Check the arguments, and make a plan unless there is one for other scalars."""
+        described = list(zip(self._roles, key[2 : 2 + len(args)], strict=False))
+        for name, description in key[2 + len(args) : 2 + len(args) + len(kwargs)]:
+            described.append((self._role_named[name], description))
+        arguments = {
+            name: map_leaves(_example(self._role_named[name]), value)
+            for name, value in bind_arguments(self.op, args, kwargs).items()
+        }
+        require_first_device(arguments.get("device"))
+        results = infer_results(self.op, self.lowering, arguments, self.called)
+        if self._in_place:
+            check_in_place_result(self.called, args[0], results.shape, results.dtype)
+            refuse_self_overlap(self.called, args[0])
+        if plan is None:
+            plan = Plan(
+                self.op,
+                self.lowering,
+                arguments,
+                described,
+                operands.tensors,
+                results,
+                self._in_place,
+            )
+            PLANS.add(tuple(key), plan)
+        plan.valid_magnitudes.add(operands.magnitudes)
+        return plan
+
+    def _refuse_overlap(self, tensors: Sequence[Located]) -> None:
+        target = tensors[0]
+        for source in tensors[1:]:
+            if source.buffer is target.buffer:
+                refuse_partial_overlap(self.called, target.tensor, source.tensor)
+
+    def _generator(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        found = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
+        return next(found, None)
+
+
+def _example(role: Role) -> Any:
+    """A symbolic float is checked at its present value. Only a constant is fixed at it."""
+    if role.is_operand and not role.shapes_result:
+        return lambda value: value.node.value if isinstance(value, torch.SymFloat) else value
+    return plain_number
+
+
+def _wrap(layout: Layout | None, array: Any) -> torch.Tensor | None:
+    return None if layout is None else new_tensor(layout, array)
+
+
+def _run(plan: Plan, operands: Operands) -> list[Any]:
+    tensors = operands.tensors
+    inputs: list[Any] = [concrete_array(tensors[n].buffer) for n in plan.fed]
+    if plan.offset:
+        inputs += [tensors[n].starts for n in plan.offset]
+    inputs += operands.host_values
+    if plan.executable is None:
+        plan.executable = Executable(plan.compute, inputs)
+    outputs = plan.executable(inputs)
+    for n in reversed(plan.written):
+        if (array := outputs.pop()) is not None:
+            tensors[n].buffer.array = array
+    return outputs
+
+
+def _record(trace: Trace, plan: Plan, operands: Operands) -> list[Any]:
+    tensors = operands.tensors
+    outputs = plan.compute(
+        *(trace.read(tensors[n].buffer) for n in plan.fed),
+        *(tensors[n].starts for n in plan.offset),
+        *operands.host_values,
+    )
+    for n in reversed(plan.written):
+        if (array := outputs.pop()) is not None:
+            trace.write(tensors[n].buffer, array)
+    return outputs

@@ -1,0 +1,125 @@
+"""The methods of `torch.UntypedStorage` that need an allocator or follow the address.
+
+The device has neither, and torch would crash. Storages on other devices keep their methods.
+"""
+
+import functools
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import torch.multiprocessing.reductions
+
+from hitorch._compat.torch_backend import STORAGE_HOST_READERS, STORAGE_HOST_WRITERS
+from hitorch._compat.torch_backend import storage_can_change_size as can_change_size
+from hitorch._device.buffer import Buffer
+from hitorch._device.layout import flat_layout
+from hitorch._device.resize import resized_storage
+from hitorch._device.tensors import (
+    DEVICE,
+    DEVICE_TYPE,
+    concrete_array,
+    new_storage,
+    require_first_device,
+    storage_buffer,
+)
+from hitorch._device.tracing import ACTIVE
+from hitorch._device.transfer import download_storage, upload_storage
+
+_Storage = torch.UntypedStorage
+
+
+def _blank(nbytes: int) -> _Storage:
+    buffer = Buffer(flat_layout(torch.uint8, nbytes), None, ACTIVE.trace)
+    buffer.untyped = True
+    return new_storage(buffer)
+
+
+def _from_cpu(storage: _Storage) -> _Storage:
+    return _blank(storage.nbytes()).copy_(storage)  # type: ignore[return-value]
+
+
+def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
+    native: Any = super(_Storage, cls).__new__  # type: ignore[misc]
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != DEVICE_TYPE:
+        return native(cls, *args, **kwargs)
+    require_first_device(torch.device(device))
+    rest = {name: value for name, value in kwargs.items() if name != "device"}
+    size = args[0] if len(args) == 1 and not rest else None
+    if isinstance(size, int) and size >= 0:
+        return _blank(size)
+    return _from_cpu(native(cls, *args, **rest))
+
+
+def _clone(self: _Storage) -> _Storage:
+    buffer, trace = storage_buffer(self), ACTIVE.trace
+    array = concrete_array(buffer) if trace is None else trace.read(buffer)
+    return new_storage(Buffer(buffer.layout, array, trace))
+
+
+def _resize(self: _Storage, nbytes: int) -> _Storage:
+    if not isinstance(nbytes, int) or nbytes < 0:
+        raise RuntimeError(f"resize_ expects a number of bytes, but got {nbytes!r}.")
+    if not can_change_size():
+        raise RuntimeError(
+            "Resizing a storage on the jax device needs torch 2.13 or newer. "
+            "Resize the tensor in its place."
+        )
+    return resized_storage(self, nbytes)
+
+
+def _get_item(self: _Storage, index: Any) -> Any:
+    if isinstance(index, slice):
+        raise RuntimeError(
+            "A storage on the jax device cannot be sliced, as it has no address to offset. "
+            "Slice a tensor that is set on it."
+        )
+    return download_storage(storage_buffer(self))[index]
+
+
+def _read_on_host(name: str, self: _Storage, *args: Any, **kwargs: Any) -> Any:
+    return getattr(download_storage(storage_buffer(self)), name)(*args, **kwargs)
+
+
+def _write_on_host(name: str, self: _Storage, *args: Any, **kwargs: Any) -> Any:
+    buffer = storage_buffer(self)
+    copy = download_storage(buffer)
+    result = getattr(copy, name)(*args, **kwargs)
+    upload_storage(buffer, copy, buffer.layout)
+    return self if result is copy else result
+
+
+def _override(name: str, on_device: Callable[..., Any]) -> None:
+    original = getattr(_Storage, name)
+
+    @functools.wraps(original)
+    def method(self: _Storage, *args: Any, **kwargs: Any) -> Any:
+        return (on_device if self.device == DEVICE else original)(self, *args, **kwargs)
+
+    setattr(_Storage, name, method)
+
+
+def _reduce_for_process(storage: _Storage) -> Any:
+    """Another process gets a copy, as device memory cannot be shared."""
+    if storage.device == DEVICE:
+        return _from_cpu, (storage.cpu(),)
+    return torch.multiprocessing.reductions.reduce_storage(storage)
+
+
+def guard_storage_methods() -> None:
+    _Storage.__new__ = staticmethod(_construct)  # type: ignore[assignment]
+    _override("new", lambda self: _blank(0))
+    _override("clone", _clone)
+    _override("cpu", lambda self: download_storage(storage_buffer(self)))
+    _override("resizable", lambda self: can_change_size())
+    _override("resize_", _resize)
+    _override("is_shared", lambda self: False)
+    _override("share_memory_", lambda self: self)
+    _override("__getitem__", _get_item)
+    for name in ("tolist", "__iter__", *STORAGE_HOST_READERS):
+        _override(name, functools.partial(_read_on_host, name))
+    for name in ("__setitem__", *STORAGE_HOST_WRITERS):
+        _override(name, functools.partial(_write_on_host, name))
+    ForkingPickler.register(_Storage, _reduce_for_process)

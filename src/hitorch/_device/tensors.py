@@ -1,0 +1,132 @@
+"""Device tensors: plain `torch.Tensor`s whose storage carries a `Buffer`."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hitorch._compat.torch_backend import storage_at, tensor_on
+from hitorch._device import host
+from hitorch._device.buffer import WRITE_LOCK, Buffer
+from hitorch._device.layout import Layout, contiguous_strides, layout_for
+from hitorch._device.tracing import ACTIVE
+from hitorch._device.views import View, locate
+from hitorch._dtypes import torch_dtype
+from hitorch._errors import TraceError
+
+DEVICE_TYPE = "jax"
+# The custom device's own name parses before and after it is renamed.
+DEVICE = torch.device("privateuseone", 0)
+
+
+class _Addresses:
+    """Placeholder addresses that no process maps. They are never dereferenced.
+
+    Libraries such as safetensors find shared tensors by comparing address ranges.
+    """
+
+    _BASE = _SIZE = 1 << 62
+
+    def __init__(self) -> None:
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def take(self, nbytes: int) -> int:
+        with self._lock:
+            start = self._used
+            self._used = (start + (nbytes | 511) + 1) % self._SIZE
+        return self._BASE + start
+
+
+_take_address = _Addresses().take
+
+
+def new_storage(buffer: Buffer) -> torch.UntypedStorage:
+    nbytes = buffer.layout.nbytes
+    storage = storage_at(_take_address(nbytes) if nbytes else 0, DEVICE, nbytes)
+    storage.jax_buffer = buffer
+    return storage
+
+
+def new_tensor(layout: Layout, array: Any) -> torch.Tensor:
+    """A tensor with a storage of its own that holds `array`, a tracer if a trace is active."""
+    storage = new_storage(Buffer(layout, array, ACTIVE.trace))
+    return tensor_on(storage, layout.dtype, layout.shape, layout.strides)
+
+
+def empty_tensor(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    buffer = Buffer(layout_for(dtype, tuple(shape), tuple(strides)), None, ACTIVE.trace)
+    return tensor_on(new_storage(buffer), dtype, shape, strides)
+
+
+def tensor_from_array(array: jax.Array) -> torch.Tensor:
+    shape = tuple(array.shape)
+    return new_tensor(layout_for(torch_dtype(array.dtype), shape, contiguous_strides(shape)), array)
+
+
+def on_device(tensor: torch.Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == DEVICE_TYPE
+
+
+def require_first_device(device: torch.device | None) -> None:
+    if device is not None and device.index:
+        raise RuntimeError(
+            f"{device} is an invalid device ordinal: hitorch exposes one device, JAX's default. "
+            "Use 'jax' or 'jax:0'."
+        )
+
+
+def storage_buffer(storage: Any) -> Buffer:
+    try:
+        return storage.jax_buffer
+    except AttributeError:
+        raise RuntimeError(
+            f"This storage on {storage.device} holds no JAX array: it was built from a raw "
+            "address, as DLPack does, or is on another device. Copy tensors with .to('jax')."
+        ) from None
+
+
+def buffer_of(tensor: torch.Tensor) -> Buffer:
+    return storage_buffer(tensor.untyped_storage())
+
+
+def view_of(tensor: torch.Tensor, buffer: Buffer) -> tuple[View, np.ndarray | None]:
+    dtype = tensor.dtype
+    return locate(
+        buffer.layout,
+        dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
+        dtype.is_complex and tensor.is_conj(),
+        tensor.is_neg(),
+    )
+
+
+def concrete_array(buffer: Buffer) -> jax.Array:
+    """The array of a buffer outside any trace. One that was never written reads as zeros."""
+    array = buffer.array
+    if array is not None:
+        return array
+    # A compiled call holds the lock for as long as it has taken a donated array away.
+    with WRITE_LOCK:
+        if buffer.trace is not None:
+            raise TraceError(
+                "This tensor has no value: it was made while a function was being compiled, and "
+                "that compilation failed, only traced shapes, or belongs to another thread. "
+                "Return the tensor from the compiled function in place of storing it."
+            )
+        if buffer.array is None:
+            buffer.array = host.upload(np.zeros(buffer.layout.shape, buffer.layout.struct.dtype))
+        return buffer.array
+
+
+def traced_value(tensor: torch.Tensor) -> jax.Array:
+    """The value of a device tensor under the active trace."""
+    assert ACTIVE.trace is not None
+    buffer = buffer_of(tensor)
+    view, starts = view_of(tensor, buffer)
+    return view.read(ACTIVE.trace.read(buffer), starts)

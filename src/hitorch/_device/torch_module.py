@@ -1,0 +1,189 @@
+"""`torch.jax`: the counterpart of `torch.cuda`."""
+
+from types import TracebackType
+from typing import Any
+
+import jax
+import torch
+
+from hitorch._compat.jax_runtime import backend_is_initialized
+from hitorch._device import host
+from hitorch._device.buffer import USAGE
+from hitorch._device.random import DEFAULT_GENERATOR
+from hitorch._device.tensors import DEVICE_TYPE, require_first_device
+
+__all__ = [
+    "current_device",
+    "default_generators",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_rng_state",
+    "set_rng_state_all",
+    "synchronize",
+]
+
+_Device = torch.device | str | int | None
+
+default_generators = (DEFAULT_GENERATOR,)
+
+
+def _check(device: _Device) -> None:
+    # As for CUDA, None and a negative index mean the current device.
+    if device is None or (isinstance(device, int) and device < 0):
+        return
+    device = torch.device(DEVICE_TYPE, device) if isinstance(device, int) else torch.device(device)
+    if device.type != DEVICE_TYPE:
+        raise ValueError(f"Expected a jax device, but got: {device}")
+    require_first_device(device)
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether JAX has started its backend. Importing hitorch does not start it."""
+    return backend_is_initialized()
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def device_count() -> int:
+    """The number of devices that tensors can name: one, which is JAX's default device."""
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: _Device) -> None:
+    _check(device)
+
+
+class device:
+    """Context manager that selects a device."""
+
+    def __init__(self, device: _Device) -> None:
+        _check(device)
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        return None
+
+
+def get_device_name(device: _Device = None) -> str:
+    _check(device)
+    return jax.local_devices()[0].device_kind
+
+
+def synchronize(device: _Device = None) -> None:
+    """Wait for all work that the device has been given."""
+    _check(device)
+    host.synchronize()
+
+
+def manual_seed(seed: int) -> None:
+    DEFAULT_GENERATOR.manual_seed(int(seed))
+
+
+def seed() -> None:
+    DEFAULT_GENERATOR.seed()
+
+
+manual_seed_all = manual_seed
+seed_all = seed
+
+
+def initial_seed() -> int:
+    return DEFAULT_GENERATOR.initial_seed()
+
+
+def get_rng_state(device: _Device = None) -> torch.Tensor:
+    _check(device)
+    return DEFAULT_GENERATOR.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
+    _check(device)
+    DEFAULT_GENERATOR.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def memory_allocated(device: _Device = None) -> int:
+    """Bytes in the storages of live tensors."""
+    _check(device)
+    return USAGE.current
+
+
+def max_memory_allocated(device: _Device = None) -> int:
+    """The peak of `memory_allocated`. An executable's temporary memory is not part of it."""
+    _check(device)
+    return USAGE.peak
+
+
+def reset_peak_memory_stats(device: _Device = None) -> None:
+    _check(device)
+    USAGE.peak = USAGE.current
+
+
+def memory_stats(device: _Device = None) -> dict[str, Any]:
+    """The two figures above under CUDA's names, and whatever XLA's allocator reports."""
+    _check(device)
+    from_xla = jax.local_devices()[0].memory_stats() if is_initialized() else None
+    return {
+        "allocated_bytes.all.current": USAGE.current,
+        "allocated_bytes.all.peak": USAGE.peak,
+        **(from_xla or {}),
+    }
+
+
+def memory_reserved(device: _Device = None) -> int:
+    """Bytes in XLA's pool. The CPU platform has none, and reports `memory_allocated`."""
+    return memory_stats(device).get("pool_bytes", USAGE.current)
+
+
+def empty_cache() -> None:
+    """Does nothing: XLA does not hand pooled memory back."""
+
+
+def _is_in_bad_fork() -> bool:
+    """torch asks before it seeds a device. Our random state is on the host, and always usable."""
+    return False

@@ -1,0 +1,1 @@
+"""Lowerings: pure functions from arrays to arrays, one module per operator family."""

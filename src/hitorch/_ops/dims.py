@@ -1,0 +1,16 @@
+"""PyTorch's conventions for `dim` arguments."""
+
+from collections.abc import Sequence
+
+
+def wrap_dim(dim: int, ndim: int) -> int:
+    """A 0-d tensor takes the dimensions of a vector."""
+    return dim % max(ndim, 1)
+
+
+def reduced_axes(dim: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """None and an empty list both mean every axis."""
+    dims = [dim] if isinstance(dim, int) else dim
+    if not dims or ndim == 0:
+        return tuple(range(ndim))
+    return tuple(sorted(each % ndim for each in dims))

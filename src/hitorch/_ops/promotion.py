@@ -1,0 +1,60 @@
+"""Type promotion and conversion, by PyTorch's rules."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+class Promotion(enum.Enum):
+    """The dtype in which an operator computes, given the common dtype of its operands."""
+
+    # The common dtype itself: comparisons, selections and bit operations.
+    EXACT = enum.auto()
+    # The same, but a floating result makes integer operands floating, and 16-bit floats compute
+    # in float32 and round once.
+    ARITHMETIC = enum.auto()
+
+
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_floating(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_complex(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def math_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which PyTorch does arithmetic on values of `dtype`."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if is_floating(dtype) and dtype.itemsize < 4 else dtype
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return cast(x, math_dtype(x.dtype))
+
+
+def cast(value: Any, dtype: Any) -> jax.Array:
+    """Convert an array or a Python number as `Tensor.to` does."""
+    dtype = np.dtype(dtype)
+    x = value if isinstance(value, jax.Array) else jnp.asarray(np.asarray(value))
+    if x.dtype == dtype:
+        return x
+    if dtype == np.bool_:
+        return x != 0
+    if is_complex(x.dtype) and not is_complex(dtype):
+        x = lax.real(x)
+    if math_dtype(dtype) != dtype:
+        # PyTorch reaches the narrow floats through float32, and so rounds twice.
+        x = lax.convert_element_type(x, np.float32)
+    elif is_floating(x.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
+        # PyTorch wraps into the narrow integers, where XLA would saturate.
+        x = lax.convert_element_type(x, np.int32)
+    return lax.convert_element_type(x, dtype)
