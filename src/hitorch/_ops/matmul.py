@@ -1,12 +1,85 @@
-"""Matrix products."""
+"""Matrix products. 16-bit floats accumulate in float32 and round once."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import torch
+from jax import Array, ShapeDtypeStruct
 
-from hitorch._ops.promotion import math_dtype
+from hitorch._ops.promotion import cast, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
 
+_NOT_MULTIPLIED = (torch.bool, torch.uint16, torch.uint32, torch.uint64)
 
-@lowering(aten.mm.default, aten.bmm.default)
-def matmul(x: Array, y: Array) -> Array:
+
+def product(x: Array, y: Array) -> Array:
     return jnp.matmul(x, y, preferred_element_type=math_dtype(x.dtype))
+
+
+def _summed_product(x: Array, y: Array) -> Array:
+    return jnp.tensordot(x, y, ((0, 2), (0, 1)), preferred_element_type=math_dtype(x.dtype))
+
+
+def _is(factor: Any, value: int) -> bool:
+    return not isinstance(factor, Array) and factor == value
+
+
+def _scaled(x: Array, factor: Any) -> Array:
+    return x if _is(factor, 1) else x * cast(factor, x.dtype)
+
+
+def _add_scaled(term: Array, bias: Array, beta: Any, alpha: Any) -> Array:
+    """With a `beta` of zero the bias is not read, so it may be uninitialized or NaN."""
+    term = _scaled(term, alpha)
+    return term if _is(beta, 0) else term + _scaled(cast(bias, term.dtype), beta)
+
+
+def _checking_dtypes(op: Any) -> Callable[..., Any]:
+    """The meta kernels of the products accept dtypes that the CPU kernels do not."""
+
+    def meta(*tensors: torch.Tensor, **factors: Any) -> Any:
+        dtypes = [each.dtype for each in tensors]
+        if len(set(dtypes)) > 1 or dtypes[0] in _NOT_MULTIPLIED:
+            raise RuntimeError(
+                f"{op}: expected operands of the same numeric dtype, but got {dtypes}. "
+                "Convert them to one dtype."
+            )
+        return op(*tensors, **factors)
+
+    return meta
+
+
+def _with_bias(multiply: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    def add_product(bias: Array, x: Array, y: Array, *, beta: Any, alpha: Any) -> Array:
+        term = multiply(x, y)
+        # As in BLAS, an `alpha` of zero leaves the matrices unread.
+        return _add_scaled(jnp.zeros_like(term) if _is(alpha, 0) else term, bias, beta, alpha)
+
+    return add_product
+
+
+_PRODUCTS: dict[Any, Callable[..., Array]] = {
+    aten.mm.default: product,
+    aten.bmm.default: product,
+    aten.mv.default: product,
+    aten.dot.default: product,
+    aten.vdot.default: lambda x, y: product(jnp.conj(x), y),
+    aten.addmm.default: _with_bias(product),
+    aten.addmv.default: _with_bias(product),
+    aten.baddbmm.default: _with_bias(product),
+    aten.addbmm.default: _with_bias(_summed_product),
+}
+for _op, _fn in _PRODUCTS.items():
+    lowering(_op, special=(0, 1), meta=_checking_dtypes(_op))(_fn)
+
+
+@lowering(aten.addr.default, special=(0, 1))
+def addr(bias: Array, x: Array, y: Array, *, beta: Any, alpha: Any, out: ShapeDtypeStruct) -> Array:
+    bias, x, y = (widen(cast(each, out.dtype)) for each in (bias, x, y))
+    return _add_scaled(jnp.outer(_scaled(x, alpha), y), bias, beta, 1)
+
+
+@lowering(aten._int_mm.default)
+def int_mm(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y, preferred_element_type=jnp.int32)

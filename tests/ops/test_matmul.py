@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from support import assert_matches_cpu, assert_raises_like_cpu, count_compilations, rand
+
+NAN = float("nan")
+SHAPES = {
+    torch.addmm: [(2, 4), (2, 3), (3, 4)],
+    torch.addmv: [(2,), (2, 3), (3,)],
+    torch.addr: [(2, 4), (2,), (4,)],
+    torch.addbmm: [(2, 4), (5, 2, 3), (5, 3, 4)],
+    # Large enough for the CPU to use BLAS.
+    torch.baddbmm: [(2, 8, 8), (2, 8, 9), (2, 9, 8)],
+}
+
+
+@pytest.mark.parametrize("fn", SHAPES)
+def test_a_beta_of_zero_ignores_nan(fn):
+    def program(device):
+        bias, x, y = (rand(*shape).to(device) for shape in SHAPES[fn])
+        return fn(bias.fill_(NAN), x, y, beta=0, alpha=2)
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("fn", SHAPES)
+def test_an_alpha_of_zero_treats_nan_as_the_cpu_does(fn):
+    def program(device):
+        bias, x, y = (rand(*shape).to(device) for shape in SHAPES[fn])
+        return fn(bias, x.fill_(NAN), y, alpha=0)
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("size", [2, 300])
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.float32, torch.float64), (torch.bfloat16, torch.float32), (torch.bool, torch.bool)],
+)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.mm,
+        lambda x, y: torch.bmm(x[None], y[None]),
+        lambda x, y: torch.addmm(x, y, y),
+        lambda x, y: torch.mv(x, y[0]),
+        lambda x, y: torch.dot(x.flatten(), y.flatten()),
+    ],
+)
+def test_wrong_dtypes_raise_at_every_size(fn, dtypes, size):
+    assert_raises_like_cpu(
+        lambda device: fn(*(torch.ones(size, size, dtype=each).to(device) for each in dtypes))
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_accumulate_in_float32(dtype):
+    ones = torch.ones(2, 4096, dtype=dtype).to("jax")
+    assert (ones @ ones.T).cpu().tolist() == [[4096, 4096]] * 2
+    assert torch.dot(ones[0], ones[1]).item() == 4096
+
+
+def test_int_mm_widens():
+    x = torch.full((3, 8), 127, dtype=torch.int8)
+    assert_matches_cpu(lambda device: torch._int_mm(x.to(device), x.T.to(device)))
+
+
+def test_new_factors_compile_nothing():
+    x = rand(3, 3).to("jax")
+    torch.addmm(x, x, x, beta=0.5, alpha=0.25)
+    with count_compilations() as compiled:
+        torch.addmm(x, x, x, beta=0.75, alpha=3.0)
+    assert not compiled
