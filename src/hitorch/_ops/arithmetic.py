@@ -1,19 +1,18 @@
-"""Elementwise arithmetic, comparison and selection."""
+"""Elementwise sums, products and powers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hitorch._ops.promotion import Promotion
+from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
 from hitorch._ops.registry import aten, lowering
 
-ARITHMETIC, EXACT = Promotion.ARITHMETIC, Promotion.EXACT
+ARITHMETIC = Promotion.ARITHMETIC
 
 
 def scaled(x: Array, factor: Any) -> Array:
-    return x if isinstance(factor, int) and factor == 1 else x * jnp.asarray(factor, x.dtype)
+    return x if isinstance(factor, int) and factor == 1 else x * cast(factor, x.dtype)
 
 
 @lowering(aten.add, promote=ARITHMETIC, unpromoted=["alpha"])
@@ -24,6 +23,16 @@ def add(x: Array, y: Array, alpha: Any) -> Array:
 @lowering(aten.sub, promote=ARITHMETIC, unpromoted=["alpha"])
 def sub(x: Array, y: Array, alpha: Any) -> Array:
     return x - scaled(y, alpha)
+
+
+@lowering(aten.rsub, promote=ARITHMETIC, unpromoted=["alpha"])
+def rsub(x: Array, y: Array, alpha: Any) -> Array:
+    return y - scaled(x, alpha)
+
+
+@lowering(aten.mul, promote=ARITHMETIC)
+def mul(x: Array, y: Array) -> Array:
+    return x * y
 
 
 @lowering(aten.addcmul, promote=ARITHMETIC, unpromoted=["value"])
@@ -38,50 +47,47 @@ def addcdiv(x: Array, y: Array, z: Array, *, value: Any) -> Array:
 
 @lowering(aten.lerp, promote=ARITHMETIC)
 def lerp(start: Array, end: Array, weight: Array) -> Array:
-    span = end - start
-    return jnp.where(jnp.abs(weight) < 0.5, start + weight * span, end - span * (1 - weight))
+    """Starts from the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    is_near_start = jnp.abs(weight) < 0.5
+    step = jnp.where(is_near_start, weight, weight - 1) * (end - start)
+    return jnp.where(is_near_start, start, end) + step
 
 
-@lowering(aten.pow, promote=ARITHMETIC)
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """Wraps on overflow. `jnp.power` reads only the lowest six bits of the exponent."""
+    if base.dtype == jnp.bool_:
+        return base | ~exponent
+    base, exponent = jnp.broadcast_arrays(base, exponent)
+
+    def use_lowest_bit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        result, square, bits = state
+        return jnp.where(bits & 1, result * square, result), square * square, bits >> 1
+
+    # Of the negative powers only those of 1 and -1 are not 0, and parity decides them.
+    start = (jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent))
+    result = lax.while_loop(lambda state: jnp.any(state[2] != 0), use_lowest_bit, start)[0]
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, result)
+
+
+@lowering(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=ARITHMETIC)
 def power(base: Array, exponent: Array) -> Array:
-    return jnp.power(base, exponent)
+    if not is_inexact(base.dtype):
+        return _integer_power(base, exponent)
+    return lax.pow(*jnp.broadcast_arrays(base, exponent))
 
 
-@lowering(aten.where.self, promote=EXACT, unpromoted=["condition"])
-def where(condition: Array, x: Array, y: Array) -> Array:
-    return jnp.where(condition, x, y)
-
-
-_COMPUTED: dict[Any, Callable[..., Array]] = {
-    aten.mul: jnp.multiply,
-    aten.div.Tensor: jnp.divide,
-    aten.div.Scalar: jnp.divide,
-    aten.neg: lax.neg,
-    aten.abs: jnp.abs,
-    aten.exp: lax.exp,
-    aten.log: lax.log,
-    aten.sqrt: lax.sqrt,
-    aten.rsqrt: lax.rsqrt,
-    aten.reciprocal: jnp.reciprocal,
-    aten.tanh: lax.tanh,
-    aten.sigmoid: lax.logistic,
-    aten.sin: lax.sin,
-    aten.cos: lax.cos,
-    aten.erf: lax.erf,
-}
-_EXACT: dict[Any, Callable[..., Array]] = {
-    aten.eq: jnp.equal,
-    aten.ne: jnp.not_equal,
-    aten.lt: jnp.less,
-    aten.le: jnp.less_equal,
-    aten.gt: jnp.greater,
-    aten.ge: jnp.greater_equal,
-    aten.maximum: jnp.maximum,
-    aten.minimum: jnp.minimum,
-    aten.bitwise_and: jnp.bitwise_and,
-    aten.bitwise_or: jnp.bitwise_or,
-    aten.bitwise_not: jnp.bitwise_not,
-}
-for _promotion, _table in ((ARITHMETIC, _COMPUTED), (EXACT, _EXACT)):
-    for _op, _fn in _table.items():
-        lowering(_op, promote=_promotion)(_fn)
+@lowering(aten.pow.Tensor_Scalar, promote=ARITHMETIC, special=[0, 1, 2, 3, -1, -2, 0.5, -0.5])
+def power_by_number(base: Array, exponent: Any) -> Array:
+    """PyTorch computes these exponents by multiplying and by roots, which differ at -inf."""
+    if isinstance(exponent, Array):
+        return power(base, exponent)
+    exponent = exponent.real
+    if exponent == 0:
+        return jnp.ones_like(base)
+    if exponent == 1:
+        return base
+    if exponent == 0.5:
+        return lax.sqrt(base)
+    if exponent == -0.5:
+        return 1 / lax.sqrt(base) if is_complex(base.dtype) else lax.rsqrt(base)
+    return lax.integer_pow(base, int(exponent))

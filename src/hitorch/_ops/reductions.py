@@ -1,15 +1,25 @@
 """Reductions."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.dims import reduced_axes
-from hitorch._ops.promotion import cast, widen
+from hitorch._ops.promotion import cast, is_complex, widen
 from hitorch._ops.registry import aten, lowering
 
 Dims = int | Sequence[int] | None
+
+
+def _count(x: Array, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _squared_size(x: Array) -> Array:
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
 @lowering(aten.sum)
@@ -17,9 +27,45 @@ def total(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeS
     return jnp.sum(widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
+@lowering(aten.nansum)
+def nansum(x: Array, dim: Dims, keepdim: bool, *, out: ShapeDtypeStruct) -> Array:
+    return total(jnp.where(jnp.isnan(x), 0, x), dim, keepdim, out=out)
+
+
+@lowering(aten.prod)
+def product(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
+    return jnp.prod(widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim), keepdims=keepdim)
+
+
 @lowering(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
-    return jnp.mean(widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim), keepdims=keepdim)
+    return total(x, dim, keepdim, out=out) / _count(x, reduced_axes(dim, x.ndim))
+
+
+@lowering(aten.var_mean.correction)
+def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
+    x, axes = widen(x), reduced_axes(dim, x.ndim)
+    count = _count(x, axes)
+    centre = jnp.sum(x, axes, keepdims=True) / count
+    squares = jnp.sum(_squared_size(x - centre), axes, keepdims=keepdim)
+    freedom = jnp.maximum(count - cast(1 if correction is None else correction, squares.dtype), 0)
+    return squares / freedom, centre.reshape(squares.shape)
+
+
+@lowering(aten.std_mean.correction)
+def std_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
+    variance, centre = var_mean(x, dim, correction=correction, keepdim=keepdim)
+    return lax.sqrt(variance), centre
+
+
+@lowering(aten.var.correction)
+def var(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> Array:
+    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+
+
+@lowering(aten.std.correction)
+def std(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> Array:
+    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
 @lowering(aten.amax, aten.max.default)
@@ -27,6 +73,86 @@ def largest(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.max(x, reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.any.default, aten.any.dim)
+@lowering(aten.amin, aten.min.default)
+def smallest(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.min(x, reduced_axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowering(aten.aminmax)
+def extremes(x: Array, *, dim: int | None, keepdim: bool) -> tuple[Array, Array]:
+    return smallest(x, dim, keepdim), largest(x, dim, keepdim)
+
+
+def _position(find: Callable[..., Array], x: Array, dim: int | None, keepdim: bool) -> Array:
+    return find(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@lowering(aten.argmax)
+def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
+    return _position(jnp.argmax, x, dim, keepdim)
+
+
+@lowering(aten.argmin)
+def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
+    return _position(jnp.argmin, x, dim, keepdim)
+
+
+@lowering(aten.max.dim)
+def largest_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return largest(x, dim, keepdim), argmax(x, dim, keepdim)
+
+
+@lowering(aten.min.dim)
+def smallest_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return smallest(x, dim, keepdim), argmin(x, dim, keepdim)
+
+
+def _logical_axes(dim: Dims, ndim: int) -> tuple[int, ...]:
+    """For `any` and `all` alone, an empty list means no axis."""
+    return () if isinstance(dim, Sequence) and not dim else reduced_axes(dim, ndim)
+
+
+@lowering(aten.any, aten._is_any_true)
 def any_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return jnp.any(x != 0, reduced_axes(dim, x.ndim), keepdims=keepdim)
+    return jnp.any(cast(x, bool), _logical_axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowering(aten.all, aten._is_all_true)
+def all_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
+    return jnp.all(cast(x, bool), _logical_axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowering(aten.count_nonzero)
+def count_nonzero(x: Array, dim: Dims) -> Array:
+    return jnp.sum(cast(x, bool), reduced_axes(dim, x.ndim))
+
+
+@lowering(aten.logsumexp)
+def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ShapeDtypeStruct) -> Array:
+    x, axes = widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim)
+    peak = lax.stop_gradient(jnp.max(x.real, axes, keepdims=True, initial=-jnp.inf))
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    return (lax.log(jnp.sum(lax.exp(x - peak), axes, keepdims=True)) + peak).reshape(out.shape)
+
+
+@lowering(aten.linalg_vector_norm, static=["ord"])
+def vector_norm(x: Array, order: float, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+    x, axes = widen(x if dtype is None else cast(x, dtype)), reduced_axes(dim, x.ndim)
+    if order == 0:
+        return jnp.sum(x != 0, axes, keepdims=keepdim)
+    if order == math.inf:
+        return jnp.max(jnp.abs(x), axes, keepdims=keepdim, initial=0)
+    if order == -math.inf:
+        return jnp.min(jnp.abs(x), axes, keepdims=keepdim, initial=math.inf)
+    if order == 1 or _count(x, axes) == 1:
+        return jnp.sum(jnp.abs(x), axes, keepdims=keepdim)
+    if order == 2:
+        return lax.sqrt(jnp.sum(_squared_size(x), axes, keepdims=keepdim))
+    return jnp.sum(jnp.abs(x) ** float(order), axes, keepdims=keepdim) ** (1 / order)
+
+
+@lowering(aten.norm, static=["p"])
+def norm(
+    x: Array, order: float | None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Array:
+    return vector_norm(x, 2 if order is None else order, dim, keepdim, dtype=dtype)

@@ -1,0 +1,67 @@
+"""Elementwise comparison, selection, logic and bit operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from hitorch._ops.promotion import Promotion, cast
+from hitorch._ops.registry import aten, lowering
+
+EXACT = Promotion.EXACT
+
+
+@lowering(aten.where.self, promote=EXACT, unpromoted=["condition"])
+def where(condition: Array, x: Array, y: Array) -> Array:
+    return jnp.where(condition, x, y)
+
+
+@lowering(aten.masked_fill)
+def masked_fill(x: Array, mask: Array, value: Array) -> Array:
+    return jnp.where(mask, cast(value, x.dtype), x)
+
+
+@lowering(aten.clamp, promote=EXACT)
+def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
+
+
+@lowering(aten.logical_not)
+def logical_not(x: Array) -> Array:
+    return ~cast(x, bool)
+
+
+_OF_COMMON_DTYPE: dict[Any, Callable[..., Array]] = {
+    aten.eq: jnp.equal,
+    aten.ne: jnp.not_equal,
+    aten.lt: jnp.less,
+    aten.le: jnp.less_equal,
+    aten.gt: jnp.greater,
+    aten.ge: jnp.greater_equal,
+    aten.maximum: jnp.maximum,
+    aten.minimum: jnp.minimum,
+    aten.clamp_min: jnp.maximum,
+    aten.clamp_max: jnp.minimum,
+    aten.fmax: jnp.fmax,
+    aten.fmin: jnp.fmin,
+    aten.isnan: jnp.isnan,
+    aten.isinf: jnp.isinf,
+    aten.isposinf: jnp.isposinf,
+    aten.isneginf: jnp.isneginf,
+    aten.signbit: jnp.signbit,
+    aten.logical_and: jnp.logical_and,
+    aten.logical_or: jnp.logical_or,
+    aten.logical_xor: jnp.logical_xor,
+    aten.bitwise_and: jnp.bitwise_and,
+    aten.bitwise_or: jnp.bitwise_or,
+    aten.bitwise_xor: jnp.bitwise_xor,
+    aten.bitwise_not: jnp.bitwise_not,
+    aten.bitwise_left_shift: jnp.left_shift,
+    aten.bitwise_right_shift: jnp.right_shift,
+    aten.__lshift__: jnp.left_shift,
+    aten.__rshift__: jnp.right_shift,
+}
+for _op, _fn in _OF_COMMON_DTYPE.items():
+    lowering(_op, promote=EXACT)(_fn)

@@ -1,0 +1,55 @@
+"""Quotients and remainders."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hitorch._ops.checks import check
+from hitorch._ops.promotion import Promotion, is_inexact
+from hitorch._ops.registry import aten, lowering
+
+ARITHMETIC = Promotion.ARITHMETIC
+
+
+def _checked_operands(name: str, x: Array, y: Array) -> list[Array]:
+    if not is_inexact(y.dtype):
+        message = f"{name}: ZeroDivisionError. The divisor of integers must not hold a zero."
+        check(y != 0, RuntimeError, message)
+    return jnp.broadcast_arrays(x, y)
+
+
+def _is_rounded_up(truncated_remainder: Array, divisor: Array) -> Array:
+    """Whether the quotient that was rounded towards zero lies above the exact one."""
+    return (truncated_remainder != 0) & ((truncated_remainder < 0) != (divisor < 0))
+
+
+@lowering(aten.div, promote=ARITHMETIC)
+def divide(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return x / y
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    quotient = lax.div(*_checked_operands("div", x, y))
+    return jnp.trunc(quotient) if is_inexact(x.dtype) else quotient
+
+
+@lowering(aten.floor_divide, promote=ARITHMETIC)
+def floor_divide(x: Array, y: Array) -> Array:
+    x, y = _checked_operands("floor_divide", x, y)
+    quotient, rest = lax.div(x, y), lax.rem(x, y)
+    excess = _is_rounded_up(rest, y).astype(x.dtype)
+    if not is_inexact(x.dtype):
+        return quotient - excess
+    # Flooring the rounded quotient would make 1 // 0.1 ten, and disagree with the remainder.
+    whole = jnp.round((x - rest) / y - excess)
+    return jnp.where(y == 0, quotient, jnp.where(whole == 0, jnp.copysign(0, quotient), whole))
+
+
+@lowering(aten.fmod, promote=ARITHMETIC)
+def fmod(x: Array, y: Array) -> Array:
+    return lax.rem(*_checked_operands("fmod", x, y))
+
+
+@lowering(aten.remainder, promote=ARITHMETIC)
+def remainder(x: Array, y: Array) -> Array:
+    rest = lax.rem(*_checked_operands("remainder", x, y))
+    return jnp.where(_is_rounded_up(rest, y), rest + y, rest)

@@ -1,0 +1,92 @@
+"""Elementary functions, signs and rounding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
+from hitorch._ops.registry import aten, lowering
+
+ARITHMETIC = Promotion.ARITHMETIC
+
+
+@lowering(aten.sign, aten.sgn, promote=ARITHMETIC)
+def sign(x: Array) -> Array:
+    if is_complex(x.dtype):
+        size = jnp.abs(x)
+        return jnp.where(size == 0, 0, lax.complex(x.real / size, x.imag / size))
+    if x.dtype == jnp.bool_:
+        return x
+    # The sign of NaN is 0.
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+@lowering(aten.round, promote=ARITHMETIC)
+def round_to_even(x: Array, *, decimals: int = 0) -> Array:
+    if not is_inexact(x.dtype):
+        return x
+    if decimals == 0:
+        return jnp.round(x)
+    scale = lax.optimization_barrier(lax.pow(cast(10, x.dtype), cast(abs(decimals), x.dtype)))
+    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+
+
+@lowering(aten.frac, promote=ARITHMETIC)
+def fraction(x: Array) -> Array:
+    return x - jnp.trunc(x)
+
+
+@lowering(aten.nan_to_num, operands=["nan", "posinf", "neginf"])
+def nan_to_num(x: Array, nan: Array | None, posinf: Array | None, neginf: Array | None) -> Array:
+    if is_complex(x.dtype):
+        return lax.complex(*(nan_to_num(part, nan, posinf, neginf) for part in (x.real, x.imag)))
+    if not is_inexact(x.dtype):
+        return x
+    limits, result = jnp.finfo(x.dtype), x
+    for found, given, default in (
+        (jnp.isnan(x), nan, 0),
+        (x == jnp.inf, posinf, limits.max),
+        (x == -jnp.inf, neginf, limits.min),
+    ):
+        result = jnp.where(found, cast(default if given is None else given, x.dtype), result)
+    return result
+
+
+_FUNCTIONS: dict[Any, Callable[..., Array]] = {
+    aten.neg: lax.neg,
+    aten.abs: jnp.abs,
+    aten.ceil: jnp.ceil,
+    aten.floor: jnp.floor,
+    aten.trunc: jnp.trunc,
+    aten.reciprocal: jnp.reciprocal,
+    aten.sqrt: lax.sqrt,
+    aten.rsqrt: lax.rsqrt,
+    aten.exp: lax.exp,
+    aten.expm1: lax.expm1,
+    aten.log: lax.log,
+    aten.log1p: lax.log1p,
+    aten.log2: jnp.log2,
+    aten.log10: jnp.log10,
+    aten.sin: lax.sin,
+    aten.cos: lax.cos,
+    aten.tan: lax.tan,
+    aten.asin: lax.asin,
+    aten.acos: lax.acos,
+    aten.atan: lax.atan,
+    aten.atan2: jnp.arctan2,
+    aten.sinh: lax.sinh,
+    aten.cosh: lax.cosh,
+    aten.tanh: lax.tanh,
+    aten.asinh: lax.asinh,
+    aten.acosh: lax.acosh,
+    aten.atanh: lax.atanh,
+    aten.erf: lax.erf,
+    aten.erfc: lax.erfc,
+    aten.erfinv: lax.erf_inv,
+    aten.hypot: jnp.hypot,
+    aten.copysign: jnp.copysign,
+}
+for _op, _fn in _FUNCTIONS.items():
+    lowering(_op, promote=ARITHMETIC)(_fn)

@@ -1,0 +1,51 @@
+"""Softmax, its logarithm and their backward operators."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hitorch._ops.dims import reduced_axes
+from hitorch._ops.promotion import cast, widen
+from hitorch._ops.registry import aten, lowering
+
+
+def _sum_along(x: Array, dim: int) -> Array:
+    return jnp.sum(x, reduced_axes(dim, x.ndim), keepdims=True)
+
+
+def _below_peak(x: Array, dim: int) -> Array:
+    x = widen(x)
+    return x - lax.stop_gradient(jnp.max(x, reduced_axes(dim, x.ndim), keepdims=True))
+
+
+@lowering(aten._softmax)
+def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
+    weights = lax.exp(_below_peak(x, dim))
+    return weights / _sum_along(weights, dim)
+
+
+@lowering(aten._safe_softmax)
+def safe_softmax(x: Array, dim: int, dtype: Any) -> Array:
+    """A row that is masked throughout gives zeros, not NaN."""
+    is_masked = jnp.all(x == -jnp.inf, reduced_axes(dim, x.ndim), keepdims=True)
+    x = x if dtype is None else cast(x, dtype)
+    return jnp.where(is_masked, 0, softmax(x, dim))
+
+
+@lowering(aten._log_softmax)
+def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
+    shifted = _below_peak(x, dim)
+    return shifted - lax.log(_sum_along(lax.exp(shifted), dim))
+
+
+@lowering(aten._softmax_backward_data)
+def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+    grad, y = widen(grad), widen(y)
+    return y * (grad - _sum_along(grad * y, dim))
+
+
+@lowering(aten._log_softmax_backward_data)
+def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
+    grad = widen(grad)
+    return grad - lax.exp(widen(y)) * _sum_along(grad, dim)
