@@ -1,0 +1,194 @@
+"""Convolution: direct, transposed and grouped, and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import torch
+from jax import Array, ShapeDtypeStruct, lax
+
+from hitorch._ops.layers.spatial import (
+    Ints,
+    all_but,
+    along,
+    empty_following,
+    per_axis,
+    require,
+    zeros_for,
+)
+from hitorch._ops.promotion import math_dtype, widen
+from hitorch._ops.registry import aten, lowering
+
+
+class _Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @staticmethod
+    def of(weight: Array, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> "_Geometry":
+        rank = weight.ndim - 2
+        return _Geometry(
+            per_axis(stride, rank), per_axis(padding, rank), per_axis(dilation, rank), groups
+        )
+
+
+def _correlate(
+    x: Array,
+    window: Array,
+    shape: Ints,
+    before: Ints,
+    *,
+    stride: Ints,
+    x_dilation: Ints,
+    window_dilation: Ints,
+    **options: Any,
+) -> Array:
+    """Pads `x` by `before`, and pads or crops its far ends so that the result has `shape`."""
+    padding = []
+    for axis, low in enumerate(before):
+        present = (x.shape[2 + axis] - 1) * x_dilation[axis]
+        reach = (window.shape[2 + axis] - 1) * window_dilation[axis]
+        padding.append((low, (shape[2 + axis] - 1) * stride[axis] + reach - present - low))
+    return lax.conv_general_dilated(
+        x,
+        window,
+        stride,
+        padding,
+        x_dilation,
+        window_dilation,
+        preferred_element_type=math_dtype(x.dtype),
+        **options,
+    )
+
+
+def _direct(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Array:
+    return _correlate(
+        x,
+        weight,
+        shape,
+        geometry.padding,
+        stride=geometry.stride,
+        x_dilation=[1] * (x.ndim - 2),
+        window_dilation=geometry.dilation,
+        feature_group_count=geometry.groups,
+    )
+
+
+def _transposed(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Array:
+    window = weight.shape[2:]
+    grouped = weight.reshape(geometry.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    swapped = grouped.reshape(shape[1], -1, *window)
+    sides = zip(window, geometry.dilation, geometry.padding, strict=True)
+    return _correlate(
+        x,
+        lax.rev(swapped, range(2, x.ndim)),
+        shape,
+        [(size - 1) * dilation - padding for size, dilation, padding in sides],
+        stride=[1] * len(window),
+        x_dilation=geometry.stride,
+        window_dilation=geometry.dilation,
+        feature_group_count=geometry.groups,
+    )
+
+
+def _weight_gradient(x: Array, grad: Array, geometry: _Geometry, shape: Ints) -> Array:
+    """Of a direct convolution: `grad` slides over `x`, and the batch is what is summed."""
+    channels_first = (1, 0, *range(2, x.ndim))
+    return _correlate(
+        x,
+        grad,
+        shape,
+        geometry.padding,
+        stride=geometry.dilation,
+        x_dilation=[1] * (x.ndim - 2),
+        window_dilation=geometry.stride,
+        dimension_numbers=lax.ConvDimensionNumbers(channels_first, channels_first, channels_first),
+        batch_group_count=geometry.groups,
+    )
+
+
+def _convolution_meta(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any
+) -> torch.Tensor:
+    transposed, groups = options[3], options[5]
+    shape = aten.convolution(x, weight, bias, *options[:6]).shape
+    require(
+        x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype),
+        "convolution: the input, the weight and the bias must have one dtype.",
+    )
+    require(
+        x.dim() == weight.dim()
+        and x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups)
+        and weight.shape[0] % groups == 0
+        and (bias is None or bias.shape == shape[1:2]),
+        f"convolution: a weight of shape {list(weight.shape)} in {groups} groups does not fit "
+        f"the bias or an input of shape {list(x.shape)}.",
+    )
+    return empty_following(shape, x, weight)
+
+
+@lowering(aten.convolution.default, aten._convolution.default, meta=_convolution_meta)
+def convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+    *cudnn_options: bool,
+    out: ShapeDtypeStruct,
+) -> Array:
+    geometry = _Geometry.of(weight, stride, padding, dilation, groups)
+    if x.size == 0:
+        result = jnp.zeros(out.shape, out.dtype)
+    else:
+        result = (_transposed if transposed else _direct)(x, weight, geometry, out.shape)
+    return result if bias is None else result + along(widen(bias), 1, x.ndim)
+
+
+def _backward_meta(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias_shape: Any, *options: Any
+) -> tuple[torch.Tensor | None, ...]:
+    transposed, groups, wanted = options[3], options[5], options[6]
+    require(
+        grad.shape == _convolution_meta(x, weight, None, *options).shape and grad.dtype == x.dtype,
+        "convolution_backward: the gradient must have the shape and dtype of the output.",
+    )
+    results = (
+        empty_following(x.shape, x, weight),
+        empty_following(weight.shape, x, weight),
+        grad.new_empty(weight.shape[1] * groups if transposed else weight.shape[0]),
+    )
+    return tuple(each if keep else None for each, keep in zip(results, wanted, strict=True))
+
+
+@lowering(aten.convolution_backward.default, meta=_backward_meta)
+def convolution_backward(
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias_shape: Ints | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+    wanted: Sequence[bool],
+    *,
+    out: Sequence[ShapeDtypeStruct | None],
+) -> Sequence[Array | None]:
+    if x.size == 0 or grad.size == 0:
+        return zeros_for(out)
+    geometry = _Geometry.of(weight, stride, padding, dilation, groups)
+    adjoint, pair = (_direct, (grad, x)) if transposed else (_transposed, (x, grad))
+    return (
+        adjoint(grad, weight, geometry, x.shape) if wanted[0] else None,
+        _weight_gradient(*pair, geometry, weight.shape) if wanted[1] else None,
+        widen(grad).sum(all_but(1, grad.ndim)) if wanted[2] else None,
+    )

@@ -1,0 +1,150 @@
+"""Max pooling over regular, adaptive and fractional windows, and its inverse.
+
+An index is a position in the flattened spatial axes. As on the CPU, it is that of the first of
+equal maxima, or of the last NaN.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from hitorch._ops.checks import checked_index
+from hitorch._ops.layers.spatial import Ints, per_axis
+from hitorch._ops.layers.windows import adaptive_windows, window_padding
+from hitorch._ops.promotion import is_floating, widen
+from hitorch._ops.registry import aten, lowering
+
+Candidate = tuple[Array, Array]
+
+
+def _better(first: Candidate, second: Candidate) -> Candidate:
+    """Commutative and associative, since XLA reduces in any order."""
+    (a, i), (b, j) = first, second
+    wins = jnp.where(a != a, (b == b) | (i > j), (a > b) | ((a == b) & (i < j)))
+    return jnp.where(wins, a, b), jnp.where(wins, i, j)
+
+
+def _candidates(x: Array, rank: int) -> tuple[Candidate, Any]:
+    """Each value with its index, and a pair that loses to all of them."""
+    area = math.prod(x.shape[-rank:])
+    index_dtype = np.int32 if area < 2**31 - 1 else np.int64
+    index = lax.iota(index_dtype, area).reshape(x.shape[-rank:])
+    lowest = -np.inf if is_floating(x.dtype) else np.iinfo(x.dtype).min
+    loser = np.array(lowest, x.dtype), np.array(area, index_dtype)
+    return (x, jnp.broadcast_to(index, x.shape)), loser
+
+
+def max_pool(
+    rank: int,
+    x: Array,
+    window: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
+    *,
+    out: Sequence[ShapeDtypeStruct],
+) -> Candidate:
+    window, stride, padding, dilation = (
+        per_axis(each, rank) for each in (window, stride or window, padding, dilation)
+    )
+    ones = (1,) * (x.ndim - rank)
+    pads = window_padding(x.shape, out[0].shape, window, stride, padding, dilation)
+    return lax.reduce_window(
+        *_candidates(x, rank),
+        _better,
+        ones + window,
+        ones + stride,
+        pads,
+        window_dilation=ones + dilation,
+    )
+
+
+def _max_over(x: Array, windows: Sequence[Any]) -> Candidate:
+    """`windows` holds positions for each spatial axis: [output, window], or one such per plane."""
+    rank = len(windows)
+    best, loser = _candidates(x, rank)
+    for axis, positions in enumerate(windows, x.ndim - rank):
+        take = functools.partial(jnp.take, axis=axis - x.ndim, mode="clip")
+        for _ in range(positions.ndim - 2):
+            take = jax.vmap(take)  # type: ignore[assignment]
+        best = lax.reduce(tuple(take(each, positions) for each in best), loser, _better, [axis + 1])
+    return best
+
+
+def adaptive_max_pool(rank: int, x: Array, sizes: Ints) -> Candidate:
+    pairs = zip(x.shape[-rank:], per_axis(sizes, rank), strict=True)
+    return _max_over(x, [adaptive_windows(*pair)[0] for pair in pairs])
+
+
+def _fractional_windows(samples: Array, size: int, count: int, width: int) -> Array:
+    starts = jnp.full((*samples.shape, 1), size - width, np.int32)
+    if count > 1:
+        step = np.array(size - width, samples.dtype) / np.array(count - 1, samples.dtype)
+        shift = samples[..., None]
+        steps = (jnp.arange(count - 1, dtype=samples.dtype) + shift) * step
+        leading = steps.astype(np.int32) - (shift * step).astype(np.int32)
+        starts = jnp.concatenate([leading, starts], -1)
+    return starts[..., None] + jnp.arange(width, dtype=np.int32)
+
+
+def fractional_max_pool(
+    rank: int, x: Array, window: Ints, sizes: Ints, samples: Array
+) -> Candidate:
+    samples = samples[0] if x.ndim == rank + 1 else samples[: x.shape[0]]
+    # The samples are ordered (width, height) for images, but (depth, height, width) for volumes.
+    samples = samples[..., ::-1] if rank == 2 else samples
+    axes = zip(x.shape[-rank:], per_axis(sizes, rank), per_axis(window, rank), strict=True)
+    return _max_over(
+        x, [_fractional_windows(samples[..., n], *each) for n, each in enumerate(axes)]
+    )
+
+
+def _as_planes(x: Array, rank: int) -> Array:
+    return x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
+
+
+def _per_plane(fn: Any, values: Array, indices: Array, rank: int) -> Array:
+    for _ in range(values.ndim - rank):
+        fn = jax.vmap(fn)
+    return fn(_as_planes(values, rank), _as_planes(indices, rank))
+
+
+def max_pool_backward(rank: int, grad: Array, x: ShapeDtypeStruct, *rest: Any) -> Array:
+    grad, indices = widen(grad), rest[-1]
+    plane = jnp.zeros(math.prod(x.shape[-rank:]), grad.dtype)
+    summed = _per_plane(
+        lambda values, at: plane.at[at].add(values, mode="drop"), grad, indices, rank
+    )
+    return summed.reshape(x.shape)
+
+
+def max_unpool(rank: int, x: Array, indices: Array, *_: Any, out: ShapeDtypeStruct) -> Array:
+    area = math.prod(out.shape[-rank:])
+    indices = checked_index(indices, area, f"max_unpool{rank}d", RuntimeError)
+
+    def unpool(values: Array, at: Array) -> Array:
+        # Of several values for one position the last stays, which a scatter does not promise.
+        source = jnp.full(area, -1).at[at].max(jnp.arange(at.size))
+        return jnp.where(source < 0, 0, values[source])
+
+    return _per_plane(unpool, x, indices, rank).reshape(out.shape)
+
+
+for _rank in (2, 3):
+    for _name, _fn in (
+        (f"max_pool{_rank}d_with_indices", max_pool),
+        (f"adaptive_max_pool{_rank}d", adaptive_max_pool),
+        (f"fractional_max_pool{_rank}d", fractional_max_pool),
+    ):
+        lowering(getattr(aten, _name).default)(functools.partial(_fn, _rank))
+        lowering(getattr(aten, f"{_name}_backward").default, unread=["self"])(
+            functools.partial(max_pool_backward, _rank)
+        )
+    lowering(getattr(aten, f"max_unpool{_rank}d").default)(functools.partial(max_unpool, _rank))

@@ -1,0 +1,282 @@
+"""Batch, layer and group normalization. Instance normalization reaches the first of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from hitorch._ops.layers.spatial import Ints, all_but, along, empty_following, require
+from hitorch._ops.promotion import cast, widen
+from hitorch._ops.registry import aten, lowering
+
+Optional = Array | None
+Tensor = torch.Tensor
+_RUNNING = ["running_mean", "running_var"]
+
+
+def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
+    """Two passes, since the mean of squares loses a variance that is small beside the mean."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+
+
+def _affine(x: Array, weight: Optional, bias: Optional = None) -> Array:
+    x = x if weight is None else x * widen(weight)
+    return x if bias is None else x + widen(bias)
+
+
+def _through_statistics(grad: Array, normalized: Array, axes: Ints) -> Array:
+    """What is left of the gradient of `normalized` once its mean and variance are held fixed."""
+    slope = jnp.mean(grad * normalized, axes, keepdims=True)
+    return grad - jnp.mean(grad, axes, keepdims=True) - normalized * slope
+
+
+def _per_channel(vector: Any, x: Array) -> Any:
+    return None if vector is None else along(widen(vector), 1, x.ndim)
+
+
+def _parameter_dtype(x: Tensor, shape: Ints, *parameters: Tensor | None) -> torch.dtype:
+    """The dtype of the saved statistics. 16-bit inputs may come with float32 parameters."""
+    present = [each for each in parameters if each is not None]
+    dtype = present[0].dtype if present else x.dtype
+    require(
+        x.is_floating_point()
+        and all(each.dtype == dtype for each in present)
+        and (dtype == x.dtype or (dtype == torch.float32 and x.dtype.itemsize == 2)),
+        f"Normalization needs a floating input and parameters of its dtype, but got {x.dtype} "
+        f"and {[each.dtype for each in present]}. Convert the module or the input.",
+    )
+    require(
+        all(each.shape == tuple(shape) for each in present),
+        f"Normalization of a {list(x.shape)} input needs parameters of shape {list(shape)}.",
+    )
+    return dtype
+
+
+def _gradients_meta(
+    grad_x: Tensor, shape: Ints, dtype: torch.dtype, wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    results = grad_x, grad_x.new_empty(shape, dtype=dtype), grad_x.new_empty(shape, dtype=dtype)
+    return tuple(each if keep else None for each, keep in zip(results, wanted, strict=True))
+
+
+def _batch_norm_meta(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
+) -> tuple[Tensor, ...]:
+    dtype = _parameter_dtype(x, [x.shape[1]], weight, bias, mean, variance)
+    saved = x.new_empty(x.shape[1] if training else 0, dtype=dtype)
+    return empty_following(x.shape, x), saved, saved
+
+
+@lowering(
+    aten.native_batch_norm.default,
+    aten._native_batch_norm_legit.default,
+    writes=_RUNNING,
+    operands=["momentum"],
+    meta=_batch_norm_meta,
+)
+def batch_norm(
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: Any,
+    eps: float,
+) -> tuple[tuple[Array, ...], list[Optional]]:
+    x = widen(x)
+    updates: list[Optional] = [None, None]
+    if training:
+        mean, variance = _moments(x, all_but(1, x.ndim))
+        count = math.prod(x.shape[:1] + x.shape[2:])
+        unbiased = variance * count / (count - 1)
+        rate = cast(momentum, x.dtype)
+        updates = [
+            None if old is None else rate * new.ravel() + (1 - rate) * widen(old)
+            for old, new in ((running_mean, mean), (running_var, unbiased))
+        ]
+    elif running_mean is None or running_var is None:
+        raise RuntimeError("batch_norm: running_mean and running_var are needed in evaluation.")
+    else:
+        mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
+    scale = lax.rsqrt(variance + eps)
+    if training and eps == 0:
+        scale = jnp.where(variance == 0, 0, scale)
+    result = _affine(x - mean, _affine(scale, _per_channel(weight, x)), _per_channel(bias, x))
+    return (result, mean.ravel(), scale.ravel()), updates
+
+
+@lowering(
+    aten._native_batch_norm_legit.no_stats,
+    meta=lambda x, weight, bias, *rest: _batch_norm_meta(x, weight, bias, None, None, *rest),
+)
+def batch_norm_without_statistics(
+    x: Array, weight: Optional, bias: Optional, training: bool, momentum: float, eps: float
+) -> tuple[Array, ...]:
+    return batch_norm(x, weight, bias, None, None, training, momentum, eps)[0]
+
+
+def _with_update_meta(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return *_batch_norm_meta(x, *arguments[:4], True), x.new_empty(0, dtype=torch.uint8)
+
+
+@lowering(
+    aten._batch_norm_with_update.default,
+    writes=_RUNNING,
+    operands=["momentum"],
+    meta=_with_update_meta,
+)
+def batch_norm_with_update(
+    x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, momentum: Array, eps: float
+) -> tuple[tuple[Optional, ...], list[Optional]]:
+    results, updates = batch_norm(x, weight, bias, mean, var, True, momentum, eps)
+    return (*results, None), updates
+
+
+def _batch_norm_backward_meta(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    dtype = next((each.dtype for each in rest[:5] if each is not None), x.dtype)
+    return _gradients_meta(empty_following(x.shape, x), x.shape[1:2], dtype, rest[7])
+
+
+# The CPU kernel reads statistics without checking that they are there.
+@lowering(
+    aten.native_batch_norm_backward.default,
+    aten.batch_norm_backward.default,
+    meta=_batch_norm_backward_meta,
+    probe=False,
+)
+def batch_norm_backward(
+    grad: Array,
+    x: Array,
+    weight: Optional,
+    running_mean: Optional,
+    running_var: Optional,
+    saved_mean: Optional,
+    saved_scale: Optional,
+    training: bool,
+    eps: float,
+    *_: Any,
+) -> tuple[Array, ...]:
+    grad, x, axes = widen(grad), widen(x), all_but(1, x.ndim)
+    if training:
+        mean, scale = _per_channel(saved_mean, x), _per_channel(saved_scale, x)
+    else:
+        mean, scale = _per_channel(running_mean, x), lax.rsqrt(_per_channel(running_var, x) + eps)
+    normalized = (x - mean) * scale
+    inner = _through_statistics(grad, normalized, axes) if training else grad
+    grad_x = inner * _affine(scale, _per_channel(weight, x))
+    return grad_x, jnp.sum(grad * normalized, axes), jnp.sum(grad, axes)
+
+
+def _layer_norm_meta(
+    x: Tensor, shape: Ints, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    require(
+        len(shape) > 0 and x.shape[-len(shape) :] == tuple(shape),
+        f"layer_norm: the input's shape {list(x.shape)} must end in {list(shape)}.",
+    )
+    dtype = _parameter_dtype(x, shape, weight, bias)
+    saved = x.new_empty([*x.shape[: -len(shape)], *[1] * len(shape)], dtype=dtype)
+    return x.new_empty(x.shape), saved, saved
+
+
+@lowering(aten.native_layer_norm.default, meta=_layer_norm_meta)
+def layer_norm(
+    x: Array, shape: Ints, weight: Optional, bias: Optional, eps: float
+) -> tuple[Array, ...]:
+    x = widen(x)
+    mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
+    scale = lax.rsqrt(variance + eps)
+    return (
+        _affine((x - mean) * scale, weight, bias),
+        mean if x.size else jnp.zeros_like(mean),
+        scale,
+    )
+
+
+def _layer_norm_backward_meta(
+    grad: Tensor, x: Tensor, shape: Ints, mean: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    return _gradients_meta(x.new_empty(x.shape), shape, mean.dtype, rest[-1])
+
+
+@lowering(
+    aten.native_layer_norm_backward.default,
+    unread=["bias"],
+    meta=_layer_norm_backward_meta,
+    probe=False,
+)
+def layer_norm_backward(
+    grad: Array, x: Array, shape: Ints, mean: Array, scale: Array, weight: Optional, *_: Any
+) -> tuple[Array, ...]:
+    grad, split = widen(grad), x.ndim - len(shape)
+    rows, features = tuple(range(split)), tuple(range(split, x.ndim))
+    mean, scale = (
+        widen(each).reshape(x.shape[:split] + (1,) * len(shape)) for each in (mean, scale)
+    )
+    normalized = (widen(x) - mean) * scale
+    grad_x = scale * _through_statistics(_affine(grad, weight), normalized, features)
+    return grad_x, jnp.sum(grad * normalized, rows), jnp.sum(grad, rows)
+
+
+def _group_norm_meta(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, ...]:
+    require(
+        groups > 0 and channels % groups == 0 and x.numel() == batch * channels * area,
+        f"group_norm: an input of shape {list(x.shape)} does not divide into {groups} groups.",
+    )
+    saved = x.new_empty((batch, groups), dtype=_parameter_dtype(x, [channels], weight, bias))
+    return empty_following(x.shape, x), saved, saved
+
+
+@lowering(aten.native_group_norm.default, meta=_group_norm_meta)
+def group_norm(
+    x: Array,
+    weight: Optional,
+    bias: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Array, ...]:
+    grouped = widen(x).reshape(batch, groups, channels // groups * area)
+    mean, variance = _moments(grouped, [2])
+    scale = lax.rsqrt(variance + eps)
+    normalized = ((grouped - mean) * scale).reshape(x.shape)
+    result = _affine(normalized, _per_channel(weight, x), _per_channel(bias, x))
+    return result, mean[..., 0], scale[..., 0]
+
+
+def _group_norm_backward_meta(
+    grad: Tensor, x: Tensor, mean: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
+    return _gradients_meta(empty_following(x.shape, x), [rest[3]], mean.dtype, rest[-1])
+
+
+@lowering(aten.native_group_norm_backward.default, meta=_group_norm_backward_meta, probe=False)
+def group_norm_backward(
+    grad: Array,
+    x: Array,
+    mean: Array,
+    scale: Array,
+    weight: Optional,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Array, ...]:
+    grouped = batch, groups, channels // groups * area
+    grad, mean, scale = widen(grad), widen(mean)[..., None], widen(scale)[..., None]
+    normalized = (widen(x).reshape(grouped) - mean) * scale
+    weighted = _affine(grad, _per_channel(weight, x)).reshape(grouped)
+    grad_x = scale * _through_statistics(weighted, normalized, [2])
+    axes = all_but(1, x.ndim)
+    grad_weight = jnp.sum(grad * normalized.reshape(x.shape), axes)
+    return grad_x.reshape(x.shape), grad_weight, jnp.sum(grad, axes)

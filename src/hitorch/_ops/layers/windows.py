@@ -1,0 +1,24 @@
+"""Where the windows of a pooling operator lie."""
+
+import numpy as np
+
+from hitorch._ops.layers.spatial import Ints
+
+
+def window_padding(
+    shape: Ints, pooled: Ints, window: Ints, stride: Ints, padding: Ints, dilation: Ints
+) -> list[tuple[int, int]]:
+    """The padding of every axis. With `ceil_mode`, the last window may need more than was asked."""
+    pads = [(0, 0)] * (len(shape) - len(window))
+    for axis in range(-len(window), 0):
+        reach = (pooled[axis] - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
+        pads.append((padding[axis], max(reach - shape[axis] - padding[axis], 0)))
+    return pads
+
+
+def adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in each window, of which a short one repeats its last, and their lengths."""
+    index = np.arange(count)
+    starts, ends = index * size // count, -(-(index + 1) * size // count)
+    lengths = ends - starts
+    return np.minimum(starts[:, None] + np.arange(lengths.max()), ends[:, None] - 1), lengths
