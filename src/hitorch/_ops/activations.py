@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hitorch._ops.promotion import Promotion, cast
+from hitorch._ops.arithmetic import add
+from hitorch._ops.promotion import Promotion, cast, widen
 from hitorch._ops.registry import aten, lowering
 
 ARITHMETIC = Promotion.ARITHMETIC
@@ -123,3 +124,46 @@ def softplus(x: Array, beta: Any, limit: Any) -> Array:
 @lowering(aten.softplus_backward, promote=ARITHMETIC)
 def softplus_backward(grad: Array, x: Array, beta: Array, limit: Array) -> Array:
     return jnp.where(x * beta > limit, grad, grad * lax.logistic(x * beta))
+
+
+@lowering(aten.celu, promote=ARITHMETIC)
+def celu(x: Array, alpha: Any) -> Array:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@lowering(aten.mish, promote=ARITHMETIC)
+def mish(x: Array) -> Array:
+    return x * lax.tanh(lax.log1p(lax.exp(x)))
+
+
+@lowering(aten.mish_backward.default, promote=ARITHMETIC)
+def mish_backward(grad: Array, x: Array) -> Array:
+    gate = lax.tanh(lax.log1p(lax.exp(x)))
+    return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))
+
+
+@lowering(aten.hardshrink, promote=ARITHMETIC)
+def hardshrink(x: Array, width: Any) -> Array:
+    return shrink_backward(x, x, width)
+
+
+@lowering(aten.softshrink, promote=ARITHMETIC)
+def softshrink(x: Array, width: Any) -> Array:
+    return jnp.where(x > width, x - width, jnp.where(x < -width, x + width, x * 0))
+
+
+@lowering(aten.hardshrink_backward, aten.softshrink_backward, promote=ARITHMETIC)
+def shrink_backward(grad: Array, x: Array, width: Any) -> Array:
+    return jnp.where(jnp.abs(x) <= width, 0, grad)
+
+
+@lowering(aten._add_relu, promote=ARITHMETIC, unpromoted=["alpha"])
+def add_relu(x: Array, y: Array, alpha: Any) -> Array:
+    return relu(add(x, y, alpha))
+
+
+@lowering(aten.glu_jvp)
+def glu_jvp(y: Array, x: Array, tangent: Array, dim: int) -> Array:
+    gate = lax.logistic(jnp.split(widen(x), 2, dim)[1])
+    of_value, of_gate = jnp.split(widen(tangent), 2, dim)
+    return of_value * gate + widen(y) * of_gate * (1 - gate)

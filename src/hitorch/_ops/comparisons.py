@@ -28,6 +28,11 @@ def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
     return x if high is None else jnp.minimum(x, high)
 
 
+@lowering(aten.heaviside)
+def heaviside(x: Array, at_zero: Array) -> Array:
+    return jnp.where(x == 0, at_zero, x > 0)
+
+
 @lowering(aten.logical_not)
 def logical_not(x: Array) -> Array:
     return ~cast(x, bool)
@@ -46,6 +51,7 @@ _OF_COMMON_DTYPE: dict[Any, Callable[..., Array]] = {
     aten.clamp_max: jnp.minimum,
     aten.fmax: jnp.fmax,
     aten.fmin: jnp.fmin,
+    aten.nextafter: jnp.nextafter,
     aten.isnan: jnp.isnan,
     aten.isinf: jnp.isinf,
     aten.isposinf: jnp.isposinf,

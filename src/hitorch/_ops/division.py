@@ -53,3 +53,21 @@ def fmod(x: Array, y: Array) -> Array:
 def remainder(x: Array, y: Array) -> Array:
     rest = lax.rem(*_checked_operands("remainder", x, y))
     return jnp.where(_is_rounded_up(rest, y), rest + y, rest)
+
+
+@lowering(aten.gcd, promote=ARITHMETIC)
+def gcd(x: Array, y: Array) -> Array:
+    """Euclid's algorithm. `jnp.gcd` never ends for the lowest integer, which has no opposite."""
+
+    def reduce(pair: list[Array]) -> list[Array]:
+        a, b = pair
+        return [jnp.where(a == 0, a, lax.rem(b, a)), jnp.where(a == 0, b, a)]
+
+    start = list(jnp.broadcast_arrays(jnp.abs(x), jnp.abs(y)))
+    return lax.while_loop(lambda pair: jnp.any(pair[0] != 0), reduce, start)[1]
+
+
+@lowering(aten.lcm, promote=ARITHMETIC)
+def lcm(x: Array, y: Array) -> Array:
+    x, divisor = jnp.broadcast_arrays(x, gcd(x, y))
+    return jnp.where(divisor == 0, 0, jnp.abs(lax.div(x, divisor) * y))

@@ -1,12 +1,13 @@
 """Elementary functions, signs and rounding."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
+from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact, widen
 from hitorch._ops.registry import aten, lowering
 
 ARITHMETIC = Promotion.ARITHMETIC
@@ -54,6 +55,51 @@ def nan_to_num(x: Array, nan: Array | None, posinf: Array | None, neginf: Array 
     return result
 
 
+@lowering(aten.exp2, promote=ARITHMETIC)
+def exp2(x: Array) -> Array:
+    """`lax.exp2` multiplies by log(2), and so is not exact for whole numbers."""
+    return lax.exp(x * math.log(2)) if is_complex(x.dtype) else lax.pow(jnp.full_like(x, 2), x)
+
+
+@lowering(aten.sinc, promote=ARITHMETIC)
+def sinc(x: Array) -> Array:
+    return jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x))
+
+
+@lowering(aten.angle, promote=ARITHMETIC)
+def angle(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.atan2(x.imag, x.real)
+    return jnp.where(jnp.isnan(x), x, math.pi * cast(x < 0, x.dtype))
+
+
+@lowering(aten.complex.default)
+def from_parts(real: Array, imaginary: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(widen(real), widen(imaginary)))
+
+
+@lowering(aten.polar.default)
+def polar(size: Array, phase: Array) -> Array:
+    return from_parts(size * lax.cos(phase), size * lax.sin(phase))
+
+
+@lowering(aten.frexp.Tensor, promote=ARITHMETIC)
+def frexp(x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(x)
+
+
+@lowering(aten.logaddexp, promote=ARITHMETIC)
+def logaddexp(x: Array, y: Array) -> Array:
+    if not is_complex(x.dtype):
+        return jnp.logaddexp(x, y)
+    # The phase continues that of the larger term, where JAX would wrap it.
+    low, high = jnp.where(x.real < y.real, x, y), jnp.where(x.real < y.real, y, x)
+    value = high + lax.log1p(lax.exp(low - high))
+    value = jnp.where(low.real == jnp.inf, lax.log(lax.exp(low) + lax.exp(high)), value)
+    value = jnp.where(high.real == -jnp.inf, low, value)
+    return jnp.where(jnp.isnan(x) | jnp.isnan(y), complex(math.nan, math.nan), value)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Array]] = {
     aten.neg: lax.neg,
     aten.abs: jnp.abs,
@@ -85,6 +131,10 @@ _FUNCTIONS: dict[Any, Callable[..., Array]] = {
     aten.erf: lax.erf,
     aten.erfc: lax.erfc,
     aten.erfinv: lax.erf_inv,
+    aten.logaddexp2: jnp.logaddexp2,
+    aten.deg2rad: jnp.deg2rad,
+    aten.rad2deg: jnp.rad2deg,
+    aten._conj_physical: jnp.conj,
     aten.hypot: jnp.hypot,
     aten.copysign: jnp.copysign,
 }

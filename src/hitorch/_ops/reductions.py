@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.dims import reduced_axes
-from hitorch._ops.promotion import cast, is_complex, widen
+from hitorch._ops.promotion import cast, is_complex, is_floating, widen
 from hitorch._ops.registry import aten, lowering
 
 Dims = int | Sequence[int] | None
@@ -78,8 +78,8 @@ def smallest(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.min(x, reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.aminmax)
-def extremes(x: Array, *, dim: int | None, keepdim: bool) -> tuple[Array, Array]:
+@lowering(aten.aminmax, aten._aminmax)
+def extremes(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return smallest(x, dim, keepdim), largest(x, dim, keepdim)
 
 
@@ -156,3 +156,16 @@ def norm(
     x: Array, order: float | None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
     return vector_norm(x, 2 if order is None else order, dim, keepdim, dtype=dtype)
+
+
+@lowering(aten.linalg__powsum, static=["ord"])
+def power_sum(x: Array, order: float, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
+    sizes = jnp.abs(widen(x if dtype is None else cast(x, dtype)))
+    return jnp.sum(sizes**order, reduced_axes(dim, x.ndim), keepdims=keepdim)
+
+
+@lowering(aten.hash_tensor)
+def xor_of_bits(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: ShapeDtypeStruct) -> Array:
+    wide = cast(x, jnp.float64 if is_floating(x.dtype) else jnp.int64)
+    bits = lax.bitcast_convert_type(wide, jnp.uint64)
+    return lax.reduce_xor(bits, reduced_axes(dim, x.ndim)).reshape(out.shape)

@@ -49,3 +49,17 @@ def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad = widen(grad)
     return grad - lax.exp(widen(y)) * _sum_along(grad, dim)
+
+
+@lowering(aten._masked_softmax)
+def masked_softmax(x: Array, mask: Array, dim: int | None, mask_type: int | None) -> Array:
+    """The mask is true where attention is barred. Of type 1, it has a row for each batch item."""
+    if mask.ndim == 2 and x.ndim == 4 and mask_type == 1:
+        mask = mask[:, None, None, :]
+    return softmax(jnp.where(mask, -jnp.inf, x), -1 if dim is None else dim)
+
+
+@lowering(aten._masked_softmax_backward)
+def masked_softmax_backward(grad: Array, y: Array, mask: Array, dim: int | None) -> Array:
+    grad, y = jnp.where(mask, 0, grad), jnp.where(mask, 0, y)
+    return jnp.where(mask, 0, softmax_backward(grad, y, -1 if dim is None else dim, y.dtype))

@@ -1,0 +1,94 @@
+"""The gamma function and its relatives."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hitorch._ops.promotion import Promotion, cast
+from hitorch._ops.registry import aten, lowering
+from hitorch._ops.special.double import in_double
+
+ARITHMETIC = Promotion.ARITHMETIC
+
+_BERNOULLI_NUMBERS = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_DIRECT_TERMS = 10
+
+
+@lowering(aten.lgamma, promote=ARITHMETIC)
+def lgamma(x: Array) -> Array:
+    # XLA's approximation misses the two zeros, so that log(0!) would not be 0.
+    return jnp.where((x == 1) | (x == 2), 0, lax.lgamma(x))
+
+
+@lowering(aten.digamma, promote=ARITHMETIC)
+def digamma(x: Array) -> Array:
+    return jnp.where(x == 0, -1 / x, jnp.where(x == jnp.inf, x, lax.digamma(x)))
+
+
+def _zeta_of_positive(s: Array, q: Array) -> Array:
+    """A few terms of the sum, and the Euler-Maclaurin formula for the rest."""
+    head = lax.fori_loop(
+        0, _DIRECT_TERMS, lambda k, total: total + (q + k) ** -s, jnp.zeros_like(q)
+    )
+    start = q + _DIRECT_TERMS
+    tail, rising = start / (s - 1) + 0.5, s / start
+    for k, bernoulli in enumerate(_BERNOULLI_NUMBERS, 1):
+        tail += bernoulli / math.factorial(2 * k) * rising
+        rising *= (s + 2 * k - 1) * (s + 2 * k) / (start * start)
+    first_of_tail = start**-s
+    by_integral = jnp.where(jnp.isfinite(s), start ** (1 - s) / (s - 1), 0)
+    return head + jnp.where(first_of_tail == 0, by_integral, first_of_tail * tail)
+
+
+@lowering(aten.special_zeta, promote=ARITHMETIC)
+@in_double
+def zeta(s: Array, q: Array) -> Array:
+    """Hurwitz's function. For a negative q, the terms below zero are a difference of two sums."""
+    fraction = q - jnp.floor(q)
+    starts = jnp.stack([jnp.where(q > 0, q, fraction), 1 - fraction, 1 - q])
+    above_zero, from_zero, beyond_q = _zeta_of_positive(s, starts)
+    below_zero = jnp.where(s % 2 == 1, -1, 1) * (from_zero - beyond_q)
+    reflected = jnp.where(s == jnp.floor(s), above_zero + below_zero, jnp.nan)
+    value = jnp.where(q > 0, above_zero, jnp.where(q == jnp.floor(q), jnp.inf, reflected))
+    return jnp.where(s == 1, jnp.inf, jnp.where(s < 1, jnp.nan, value))
+
+
+def _trigamma(x: Array) -> Array:
+    """PyTorch reflects in the dtype of `x`, where rounding pi x makes the poles finite."""
+    is_reflected = x < 0.5
+    positive = cast(jnp.where(is_reflected, 1 - x, x), np.float64)
+    value = cast(_zeta_of_positive(jnp.float64(2), positive), x.dtype)
+    return jnp.where(is_reflected, (math.pi / lax.sin(math.pi * x)) ** 2 - value, value)
+
+
+@lowering(aten.polygamma, promote=ARITHMETIC)
+def polygamma(order: int, x: Array) -> Array:
+    if order == 0:
+        return digamma(x)
+    if order == 1:
+        return _trigamma(x)
+    factorial = float(math.factorial(order)) if order <= 170 else math.inf
+    return (-1) ** (order + 1) * factorial * zeta(order + 1, x)
+
+
+def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
+    is_invalid = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | jnp.isinf(a)))
+    is_empty, is_whole = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
+    is_limit = is_invalid | is_empty | is_whole
+    a, x = jnp.where(is_limit, 1, a), jnp.where(is_limit, 1, x)
+    value = lax.igammac(a, x) if is_upper else lax.igamma(a, x)
+    return jnp.where(is_invalid, jnp.nan, jnp.where(is_limit, is_whole != is_upper, value))
+
+
+@lowering(aten.igamma, promote=ARITHMETIC)
+@in_double
+def lower_incomplete_gamma(a: Array, x: Array) -> Array:
+    return _incomplete_gamma(a, x, is_upper=False)
+
+
+@lowering(aten.igammac, promote=ARITHMETIC)
+@in_double
+def upper_incomplete_gamma(a: Array, x: Array) -> Array:
+    return _incomplete_gamma(a, x, is_upper=True)
