@@ -1,18 +1,184 @@
-"""Operators that draw random numbers."""
+"""Operators that draw random numbers. They follow the CPU's distributions, not its streams."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-from jax import Array, ShapeDtypeStruct
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
 
-from hitorch._ops.promotion import cast, math_dtype
+from hitorch._ops.checks import check
+from hitorch._ops.promotion import cast, is_complex, is_floating, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
+from hitorch._ops.searching import bisect
+from hitorch._ops.sorting import stable_order, top_positions
 
 
-@lowering(aten.normal_.default, unread=["self"], operands=["mean", "std"])
-def normal(target: ShapeDtypeStruct, mean: Array, std: Array, *, key: Array) -> Array:
-    dtype = math_dtype(target.dtype)
-    return jax.random.normal(key, target.shape, dtype) * cast(std, dtype) + cast(mean, dtype)
+def _fills(op: Any, *parameters: str, related: bool = False) -> Callable[..., Any]:
+    """For an operator that overwrites `self`. `related` parameters are valid only together."""
+    shaped_by = parameters if related else ()
+    return lowering(op, unread=["self"], operands=parameters, shaped_by=shaped_by)
 
 
-@lowering(aten.bernoulli_.float, unread=["self"], operands=["p"])
-def bernoulli(target: ShapeDtypeStruct, p: Array, *, key: Array) -> Array:
-    return jax.random.bernoulli(key, cast(p, "float32"), target.shape)
+def open_uniform(key: Array, shape: Sequence[int]) -> Array:
+    """float64 strictly between 0 and 1. The 23 bits of a float32 draw would cut off the tails."""
+    return (cast(jax.random.bits(key, shape, np.uint64) >> 12, np.float64) + 0.5) * 2.0**-52
+
+
+def coin_flips(key: Array, p: Any, shape: Sequence[int]) -> Array:
+    threshold = cast(jnp.minimum(cast(p, np.float64) * 2.0**32, 2.0**32 - 1), np.uint32)
+    return (jax.random.bits(key, shape, np.uint32) < threshold) | (p >= 1)
+
+
+def _by_parts(draw: Callable[[ShapeDtypeStruct], Array], like: ShapeDtypeStruct) -> Array:
+    """A complex number has independent real and imaginary parts."""
+    if not is_complex(like.dtype):
+        return draw(like)
+    return lax.complex(*draw(ShapeDtypeStruct((2, *like.shape), jnp.finfo(like.dtype).dtype)))
+
+
+@_fills(aten.uniform_.default, "from", "to", related=True)
+def uniform(target: ShapeDtypeStruct, low: Any, high: Any, *, key: Array) -> Array:
+    def draw(like: ShapeDtypeStruct) -> Array:
+        dtype = math_dtype(like.dtype)
+        start, end = cast(low, dtype), cast(high, dtype)
+        values = cast(
+            jax.random.uniform(key, like.shape, dtype) * (end - start) + start, like.dtype
+        )
+        # Rounding can reach the upper bound, which is excluded.
+        return jnp.where(values >= cast(end, like.dtype), cast(start, like.dtype), values)
+
+    return _by_parts(draw, target)
+
+
+@_fills(aten.normal_.default, "mean", "std")
+def normal(target: ShapeDtypeStruct, mean: Any, std: Any, *, key: Array) -> Array:
+    if is_complex(target.dtype):
+        std = std * math.sqrt(0.5)
+
+    def draw(like: ShapeDtypeStruct) -> Array:
+        dtype = math_dtype(like.dtype)
+        return jax.random.normal(key, like.shape, dtype) * cast(std, dtype) + cast(mean, dtype)
+
+    return _by_parts(draw, target)
+
+
+@lowering(aten.normal.Tensor_float, operands=["std"])
+def normal_around(mean: Array, std: Any, *, key: Array, out: ShapeDtypeStruct) -> Array:
+    noise = normal(out, 0.0, 1.0, key=key)
+    return noise * cast(std, noise.dtype) + cast(mean, noise.dtype)
+
+
+@lowering(aten.normal.Tensor_Tensor)
+@lowering(aten.normal.float_Tensor, operands=["mean"])
+def normal_with_spreads(mean: Array, std: Array, *, key: Array, out: ShapeDtypeStruct) -> Array:
+    check(std >= 0, RuntimeError, "normal expects all elements of std >= 0.0")
+    return normal_around(mean, std, key=key, out=out)
+
+
+@_fills(aten.bernoulli_.float, "p")
+def bernoulli(target: ShapeDtypeStruct, p: Any, *, key: Array) -> Array:
+    return coin_flips(key, p, target.shape)
+
+
+@lowering(aten.bernoulli_.Tensor, unread=["self"], host=["p"])
+def bernoulli_each(target: ShapeDtypeStruct, p: Array, *, key: Array) -> Array:
+    check((p >= 0) & (p <= 1), RuntimeError, "bernoulli: every probability must lie in [0, 1].")
+    return coin_flips(key, jnp.broadcast_to(p, target.shape), target.shape)
+
+
+@lowering(aten.bernoulli.default)
+def bernoulli_like(p: Array, *, key: Array, out: ShapeDtypeStruct) -> Array:
+    return bernoulli_each(out, p, key=key)
+
+
+def _largest_integer(dtype: Any) -> int:
+    """Up to which the dtype holds every integer."""
+    if is_floating(dtype):
+        return 2 ** (jnp.finfo(dtype).nmant + 1)
+    return 1 if dtype == np.bool_ else np.iinfo(dtype).max
+
+
+@_fills(getattr(aten.random_, "from"), "from", "to", related=True)
+def integers(target: ShapeDtypeStruct, low: Any, high: Any, *, key: Array) -> Array:
+    low = cast(low, np.int64)
+    last = min(_largest_integer(target.dtype), 2**63 - 1) if high is None else high - 1
+    span = cast(last - low, np.uint64) + 1  # 0 for the whole range of int64
+    bits = jax.random.bits(key, target.shape, np.uint64)
+    offsets = jnp.where(span == 0, bits, lax.rem(bits, jnp.maximum(span, 1)))
+    values = cast(low + cast(offsets, np.int64), target.dtype)
+    if not is_floating(target.dtype):
+        return values
+    # Rounding must not carry a value out of the range.
+    exact, infinity = cast(values, np.float64), jnp.array(np.inf, target.dtype)
+    values = jnp.where(exact > last, jnp.nextafter(values, -infinity), values)
+    return jnp.where(exact < low, jnp.nextafter(values, infinity), values)
+
+
+@_fills(aten.random_.to, "to", related=True)
+@_fills(aten.random_.default)
+def integers_from_zero(target: ShapeDtypeStruct, high: Any = None, *, key: Array) -> Array:
+    return integers(target, 0, high, key=key)
+
+
+@lowering(aten.randperm.default, aten.randperm.generator)
+def randperm(n: int, *, key: Array) -> Array:
+    return stable_order(jax.random.bits(key, (n,), np.uint64), 0)
+
+
+@lowering(aten.multinomial.default)
+def multinomial(weights: Array, count: int, replacement: bool, *, key: Array) -> Array:
+    weights = cast(weights, np.float64)
+    check(
+        (weights >= 0) & (weights < np.inf),
+        RuntimeError,
+        "multinomial: probability tensor contains either `inf`, `nan` or element < 0",
+    )
+    check(
+        weights.max(-1) > 0,
+        RuntimeError,
+        "multinomial: invalid multinomial distribution (sum of probabilities <= 0)",
+    )
+    if count > 1 and not replacement:
+        # Each category arrives after an exponential time, with its weight as the rate.
+        return top_positions(weights / -jnp.log(open_uniform(key, weights.shape)), count)
+    totals = jnp.cumsum(weights, -1)
+    draws = open_uniform(key, (*weights.shape[:-1], count)) * totals[..., -1:]
+    return jnp.minimum(bisect(totals, draws, right=False), weights.shape[-1] - 1)
+
+
+@_fills(aten.exponential_.default, "lambd")
+def exponential(target: ShapeDtypeStruct, rate: Any, *, key: Array) -> Array:
+    return -jnp.log(open_uniform(key, target.shape)) / rate
+
+
+@_fills(aten.geometric_.default, "p")
+def geometric(target: ShapeDtypeStruct, p: Array, *, key: Array) -> Array:
+    return jnp.ceil(jnp.log(open_uniform(key, target.shape)) / jnp.log1p(-p))
+
+
+@_fills(aten.cauchy_.default, "median", "sigma")
+def cauchy(target: ShapeDtypeStruct, median: Any, sigma: Any, *, key: Array) -> Array:
+    return median + sigma * jnp.tan(np.pi * (open_uniform(key, target.shape) - 0.5))
+
+
+@_fills(aten.log_normal_.default, "mean", "std")
+def log_normal(target: ShapeDtypeStruct, mean: Any, std: Any, *, key: Array) -> Array:
+    return jnp.exp(normal(target, mean, std, key=key))
+
+
+@lowering(aten.native_dropout.default, operands=["p"])
+def dropout(x: Array, p: Array, train: bool | None, *, key: Array) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, np.bool_)
+    kept = coin_flips(key, 1 - p, x.shape)
+    return dropout_backward(x, kept, jnp.where(p == 1, 0, 1 / (1 - p))), kept
+
+
+@lowering(aten.native_dropout_backward.default, operands=["scale"])
+def dropout_backward(grad: Array, kept: Array, scale: Array) -> Array:
+    grad = widen(grad)
+    # XLA turns a product with a converted mask into a selection, which would lose NaN.
+    return grad * jnp.where(kept, cast(scale, grad.dtype), 0)

@@ -1,0 +1,70 @@
+"""Padding. A negative width removes elements."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from hitorch._ops.promotion import cast, widen
+from hitorch._ops.registry import aten, lowering
+
+
+def _widths(padding: Sequence[int], ndim: int) -> Iterator[tuple[int, int, int]]:
+    """`(axis, before, after)`. PyTorch lists the last axis first."""
+    for n in range(len(padding) // 2):
+        yield ndim - 1 - n, padding[2 * n], padding[2 * n + 1]
+
+
+@lowering(aten.constant_pad_nd.default)
+def constant_pad(x: Array, padding: Sequence[int], value: Any) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    for axis, before, after in _widths(padding, x.ndim):
+        widths[axis] = (before, after, 0)
+    return lax.pad(x, cast(value, x.dtype), widths)
+
+
+def _pad_axes(x: Array, padding: Sequence[int], mode: str) -> Array:
+    grown, cropped = [(0, 0)] * x.ndim, [(0, 0, 0)] * x.ndim
+    for axis, before, after in _widths(padding, x.ndim):
+        grown[axis] = (max(before, 0), max(after, 0))
+        cropped[axis] = (min(before, 0), min(after, 0), 0)
+    return lax.pad(jnp.pad(x, grown, mode), jnp.zeros((), x.dtype), cropped)
+
+
+def _fold_margins(grad: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    """Add the gradient of each margin to the elements that it was copied from."""
+    low, inner, high = jnp.split(grad, np.array([before, grad.shape[axis] - after]), axis)
+    size = inner.shape[axis]
+    for margin, is_low in ((low, True), (high, False)):
+        if margin.shape[axis]:
+            edge = mode == "edge"
+            folded = margin.sum(axis, keepdims=True) if edge else jnp.flip(margin, axis)
+            near = 0 if edge else 1
+            far = size - near - folded.shape[axis]
+            widths = [(0, 0, 0)] * grad.ndim
+            widths[axis] = (near, far, 0) if is_low else (far, near, 0)
+            inner = inner + lax.pad(folded, jnp.zeros((), grad.dtype), widths)
+    return inner
+
+
+def _forward(mode: str) -> Callable[..., Array]:
+    return lambda x, padding: _pad_axes(x, padding, mode)
+
+
+def _backward(mode: str) -> Callable[..., Array]:
+    def backward(grad: Array, x: ShapeDtypeStruct, padding: Sequence[int]) -> Array:
+        grad = constant_pad(widen(grad), [max(-each, 0) for each in padding], 0)
+        for axis, before, after in _widths(padding, x.ndim):
+            grad = _fold_margins(grad, axis, max(before, 0), max(after, 0), mode)
+        return grad
+
+    return backward
+
+
+for _kind, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    for _rank in (1, 2, 3):
+        _name = f"{_kind}_pad{_rank}d"
+        lowering(getattr(aten, _name).default)(_forward(_mode))
+        lowering(getattr(aten, f"{_name}_backward").default, unread=["self"])(_backward(_mode))
