@@ -1,0 +1,214 @@
+"""Resizing by interpolation, one axis at a time.
+
+Positions and weights depend on the sizes alone, so they are constants. They are computed in the
+CPU kernels' precision, since rounding decides which neighbour is the nearest.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hitorch._ops.layers.spatial import Ints, along, pull_back
+from hitorch._ops.promotion import is_floating, math_dtype, widen
+from hitorch._ops.registry import aten, lowering
+
+
+class _Axis(NamedTuple):
+    size: int
+    count: int  # the new size
+    factor: float | None
+    align_corners: bool
+    real: Any  # the NumPy type in which to compute
+
+    @property
+    def step(self) -> Any:
+        if self.align_corners:
+            return self.real(self.size - 1 if self.count > 1 else 0) / max(self.count - 1, 1)
+        if self.factor is not None and self.factor > 0:
+            return self.real(1 / self.factor)
+        return self.real(self.size) / self.real(self.count)
+
+    @property
+    def outputs(self) -> np.ndarray:
+        return np.arange(self.count, dtype=self.real)
+
+    @property
+    def sources(self) -> np.ndarray:
+        """Where each output lies among the inputs."""
+        if self.align_corners:
+            return self.step * self.outputs
+        # The CPU fuses this multiplication and subtraction, and so rounds once.
+        return (self.step * (self.outputs.astype(np.float64) + 0.5) - 0.5).astype(self.real)
+
+    def floor(self, sources: np.ndarray) -> np.ndarray:
+        return np.minimum(np.floor(sources.astype(np.float32)).astype(np.int32), self.size - 1)
+
+
+class _Taps(NamedTuple):
+    """Two arrays of shape [outputs, taps]."""
+
+    positions: np.ndarray
+    weights: np.ndarray
+    # Whether a weight of zero only fills up a row, so that a NaN under it must not spread.
+    is_ragged: bool = False
+
+
+def cubic(distance: Any, sharpness: float = -0.75, where: Any = np.where) -> Any:
+    """Keys' kernel, for distances from 0 to 2."""
+    near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * sharpness
+    return where(distance < 1, near, far)
+
+
+def _linear_taps(axis: _Axis) -> _Taps | None:
+    if axis.size == axis.count:
+        return None
+    sources = np.maximum(axis.sources, 0)
+    left = axis.floor(sources)
+    share = np.clip(sources - left.astype(axis.real), 0, 1)
+    positions = np.stack([left, np.minimum(left + 1, axis.size - 1)], 1)
+    return _Taps(positions, np.stack([1 - share, share], 1))
+
+
+def _cubic_taps(axis: _Axis) -> _Taps:
+    left, offsets = axis.floor(axis.sources)[:, None], np.arange(-1, 3, dtype=np.int32)
+    share = np.clip(axis.sources[:, None] - left.astype(axis.real), 0, 1)
+    weights = cubic(np.abs(share - offsets.astype(axis.real)))
+    return _Taps(np.clip(left + offsets, 0, axis.size - 1), weights)
+
+
+def _antialiased_taps(radius: int, profile: Callable[[Any], Any], axis: _Axis) -> _Taps:
+    stretch = max(axis.step, axis.real(1))
+    centres = axis.step * (axis.outputs[:, None] + 0.5)
+    starts = np.maximum((centres - radius * stretch + 0.5).astype(np.int32), 0)
+    ends = np.minimum((centres + radius * stretch + 0.5).astype(np.int32), axis.size)
+    positions = starts + np.arange(max((ends - starts).max(), 1), dtype=np.int32)
+    distances = np.abs(positions.astype(axis.real) - centres + 0.5) / stretch
+    weights = np.where((positions < ends) & (distances < radius), profile(distances), 0)
+    totals = weights.sum(1, keepdims=True)
+    weights = weights / np.where(totals == 0, 1, totals)
+    return _Taps(np.minimum(positions, axis.size - 1), weights, is_ragged=True)
+
+
+def _weighted_sum(x: Array, axis: int, taps: _Taps) -> Array:
+    shape = taps.weights.shape + (1,) * (x.ndim - axis - 1)
+    weights = taps.weights.astype(x.dtype).reshape(shape)
+    values = jnp.take(x, taps.positions, axis, mode="clip")
+    if taps.is_ragged:
+        return jnp.sum(jnp.where(weights != 0, values, 0) * weights, axis + 1, x.dtype)
+    terms = [
+        jnp.take(x, positions, axis, mode="clip") * along(column.astype(x.dtype), axis, x.ndim)
+        for positions, column in zip(taps.positions.T, taps.weights.T, strict=True)
+    ]
+    return functools.reduce(jnp.add, terms)
+
+
+def _weighted_bytes(x: Array, axis: int, taps: _Taps) -> Array:
+    """Images of bytes are resized in 16-bit fixed point, and rounded after each axis."""
+    same = taps.positions[:, :, None] == taps.positions[:, None, :]
+    is_first = same.argmax(2) == np.arange(same.shape[2])
+    weights = np.where(is_first, (same * taps.weights[:, None, :]).sum(2), 0)
+    bits = next((n for n in range(22) if int(weights.max() * 2 ** (n + 1) + 0.5) >= 2**15), 22)
+    fixed = np.trunc(weights * 2**bits + np.copysign(0.5, weights))
+    total = _weighted_sum(x.astype(jnp.int32), axis, taps._replace(weights=fixed))
+    return jnp.clip((total + (1 << (bits - 1))) >> bits, 0, 255).astype(x.dtype)
+
+
+TapsFor = Callable[[_Axis], _Taps | None]
+
+
+def _interpolate(
+    taps_for: TapsFor, x: Array, sizes: Ints, align_corners: bool, *factors: Any, skip_equal: bool
+) -> Array:
+    is_bytes = not is_floating(x.dtype)
+    real = np.float64 if is_bytes else math_dtype(x.dtype).type
+    x = widen(x)
+    for n in reversed(range(len(sizes))):
+        axis = _Axis(x.shape[2 + n], sizes[n], factors[n], align_corners, real)
+        if axis.size == axis.count and (skip_equal or is_bytes):
+            continue
+        if (taps := taps_for(axis)) is not None:
+            x = (_weighted_bytes if is_bytes else _weighted_sum)(x, 2 + n, taps)
+    return x
+
+
+def _interpolate_backward(
+    taps_for: TapsFor, grad: Array, sizes: Ints, shape: Ints, *options: Any
+) -> Array:
+    if grad.shape == tuple(shape):
+        return grad
+    return pull_back(
+        lambda x: _interpolate(taps_for, x, sizes, *options, skip_equal=False), shape, grad
+    )
+
+
+def _nearest_positions(axis: _Axis, centred: bool, by_table: bool) -> np.ndarray:
+    """The CPU has two kernels, which disagree where a factor does not give a whole size."""
+    if by_table:
+        return axis.floor(
+            np.maximum(axis.sources, 0) + 0.5 if centred else axis.step * axis.outputs
+        )
+    axis = axis._replace(real=np.float32)
+    if centred:
+        return axis.floor((axis.outputs.astype(np.float64) + 0.5) * axis.step)
+    if axis.count in (axis.size, 2 * axis.size):
+        return np.arange(axis.count) * axis.size // axis.count
+    return axis.floor(axis.outputs * axis.step)
+
+
+def _pick_nearest(centred: bool, x: Array, sizes: Ints, factors: Any, by_table: bool) -> Array:
+    real = np.float64 if x.dtype == np.float64 else np.float32
+    for n, (count, factor) in enumerate(zip(sizes, factors, strict=True), 2):
+        size = x.shape[n]
+        positions = _nearest_positions(_Axis(size, count, factor, False, real), centred, by_table)
+        if np.array_equal(positions, np.arange(size).repeat(count // size)):
+            x = jnp.repeat(x, count // size, n)
+        else:
+            x = jnp.take(x, positions, n, mode="clip")
+    return x
+
+
+def _nearest(centred: bool, x: Array, sizes: Ints, *factors: float | None) -> Array:
+    is_small_image = len(sizes) == 2 and sum(sizes) <= 128
+    return _pick_nearest(centred, x, sizes, factors, by_table=not is_small_image)
+
+
+def _nearest_backward(centred: bool, grad: Array, sizes: Ints, shape: Ints, *factors: Any) -> Array:
+    return pull_back(lambda x: _pick_nearest(centred, x, sizes, factors, False), shape, grad)
+
+
+def _register(name: str, forward: Any, backward: Any) -> None:
+    lowering(getattr(aten, name).default)(forward)
+    lowering(getattr(aten, f"{name}_backward").default)(backward)
+
+
+for _rank in (1, 2, 3):
+    for _name, _centred in (("upsample_nearest", False), ("_upsample_nearest_exact", True)):
+        _register(
+            f"{_name}{_rank}d",
+            functools.partial(_nearest, _centred),
+            functools.partial(_nearest_backward, _centred),
+        )
+
+_TAPS: dict[str, TapsFor] = {
+    "upsample_linear1d": _linear_taps,
+    "upsample_bilinear2d": _linear_taps,
+    "upsample_trilinear3d": _linear_taps,
+    "upsample_bicubic2d": _cubic_taps,
+    "_upsample_bilinear2d_aa": functools.partial(_antialiased_taps, 1, lambda d: 1 - d),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased_taps, 2, lambda d: cubic(d, -0.5)),
+    "_upsample_lanczos2d_aa": functools.partial(
+        _antialiased_taps, 3, lambda d: np.sinc(d) * np.sinc(d / 3)
+    ),
+}
+for _name, _taps_for in _TAPS.items():
+    if hasattr(aten, _name):  # Lanczos is recent
+        _register(
+            _name,
+            functools.partial(_interpolate, _taps_for, skip_equal=_name.endswith("_aa")),
+            functools.partial(_interpolate_backward, _taps_for),
+        )
