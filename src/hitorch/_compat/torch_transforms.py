@@ -1,0 +1,17 @@
+"""Telling when a tensor is under a transform that a custom `autograd.Function` cannot serve."""
+
+import torch
+from torch.autograd import forward_ad
+
+_PYTHON_KEY = torch._C.DispatchKey.Python
+
+
+def is_transformed(*tensors: torch.Tensor) -> bool:
+    """Under torch.func, batched by autograd, given a tangent, or of a dispatching subclass."""
+    return torch._C._are_functorch_transforms_active() or any(
+        torch._C._functorch.is_functorch_wrapped_tensor(each)
+        or torch._C._functorch.is_legacy_batchedtensor(each)
+        or torch._C._dispatch_keys(each).has(_PYTHON_KEY)
+        or forward_ad.unpack_dual(each).tangent is not None
+        for each in tensors
+    )

@@ -1,0 +1,188 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_cpu, assert_raises_like_cpu, assert_same, rand
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hitorch._errors import UnsupportedOperator
+from hitorch._ops.layers import attention, fused_attention
+from hitorch._ops.scope import lowering_scope
+
+CLOSE = {"atol": 1e-5, "rtol": 1e-4}
+VISIBLE = torch.tensor([[1, 1, 0, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 1, 1]]).bool()
+BIAS = rand(3, 5).masked_fill(~VISIBLE, -torch.inf)
+
+
+def inputs(device, shared_heads=4, value_width=8):
+    shapes = (2, 4, 3, 8), (2, shared_heads, 5, 8), (2, shared_heads, 5, value_width)
+    return [rand(*shape, seed=n).to(device).requires_grad_() for n, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "mask", "options"),
+    [
+        ({}, VISIBLE, {"scale": 0.7}),
+        ({"value_width": 6}, BIAS, {}),
+        ({"shared_heads": 2}, None, {"enable_gqa": True, "is_causal": True}),
+        ({}, VISIBLE, {"is_causal": True}),
+    ],
+)
+def test_values_and_gradients(shapes, mask, options):
+    def program(device):
+        leaves = inputs(device, **shapes)
+        placed = None if mask is None else mask.to(device, copy=True)
+        if mask is BIAS:
+            leaves.append(placed.requires_grad_())
+        y = F.scaled_dot_product_attention(*leaves[:3], placed, **options)
+        return y, torch.autograd.grad(y, leaves, rand(*y.shape).to(device))
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+def test_one_operator_each_way():
+    seen = []
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    leaves = inputs("jax")
+    with Log():
+        y = F.scaled_dot_product_attention(*leaves, is_causal=True)
+        torch.autograd.grad(y, leaves, leaves[0])
+    computed = [name for name in seen if "detach" not in name]
+    assert computed == ["hitorch.attention.default", "hitorch.attention_backward.default"]
+
+
+def test_double_backward():
+    def program(device):
+        leaves = [*inputs(device, shared_heads=2), BIAS.to(device, copy=True).requires_grad_()]
+        with sdpa_kernel(SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(*leaves, enable_gqa=True)
+        grads = torch.autograd.grad((y * y).sum(), leaves, create_graph=True)
+        return grads, torch.autograd.grad(sum((g * g).sum() for g in grads), leaves)
+
+    assert_matches_cpu(program, atol=1e-3, rtol=1e-3)
+
+
+def test_both_backward_paths_drop_the_same_weights():
+    leaves = inputs("jax")
+    y = F.scaled_dot_product_attention(*leaves, dropout_p=0.4)
+    differentiable = torch.autograd.grad(y, leaves, y, create_graph=True)
+    assert_same(torch.autograd.grad(y, leaves, y), differentiable, **CLOSE)
+
+
+def test_transforms():
+    def program(device):
+        q, k, v = (each.detach() for each in inputs(device))
+
+        def attend(q):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+        with sdpa_kernel(SDPBackend.MATH):
+            with forward_ad.dual_level():
+                tangent = forward_ad.unpack_dual(attend(forward_ad.make_dual(q, q))).tangent
+            gradient = torch.func.grad(lambda q: attend(q).sum())(q)
+            return tangent, gradient, torch.func.vmap(attend)(torch.stack([q, -q]))
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+@pytest.mark.parametrize(("heads", "mask"), [(2, None), (4, rand(3, 4)), (4, VISIBLE.long())])
+def test_malformed_arguments(heads, mask):
+    assert_raises_like_cpu(
+        lambda device: F.scaled_dot_product_attention(
+            *inputs(device, heads), None if mask is None else mask.to(device)
+        )
+    )
+
+
+def run_encoder(device, **options):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, **options).eval().to(device)
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    with torch.no_grad():
+        result = encoder(rand(2, 3, 8).to(device), src_key_padding_mask=padding.to(device))
+    return result.cpu()[~padding]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_encoder_with_padding():
+    assert_matches_cpu(run_encoder, **CLOSE)
+    with pytest.raises(UnsupportedOperator, match="enable_nested_tensor=False"):
+        run_encoder("jax", mask_check=False)
+
+
+def forward_and_backward(is_causal):
+    def program(q, k, v, mask=None):
+        options = mask, None, 0.0, is_causal, 0.125
+        with lowering_scope():
+            grads = attention.attention_backward(q, q, k, v, *options, [True, True, True, False])
+            return attention.attention(q, k, v, *options), *grads[:3]
+
+    return jax.jit(program)
+
+
+def module_for(platform, dtype, is_causal, *mask, length=256, width=64):
+    q, k = (jax.ShapeDtypeStruct((2, heads, length, width), dtype) for heads in (4, 2))
+    with lowering_scope():
+        traced = forward_and_backward(is_causal).trace(q, k, k, *mask)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def on_tpu(monkeypatch):
+    monkeypatch.setattr(fused_attention, "_platform", lambda: "tpu")
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 64), ("float32", 80), ("bfloat16", 256)])
+def test_lowers_to_pallas_for_tpu(on_tpu, dtype, width):
+    assert "tpu_custom_call" in module_for("tpu", dtype, True, width=width)
+    assert "tpu_custom_call" not in module_for("tpu", dtype, True, length=100)
+    assert "tpu_custom_call" not in module_for("cpu", dtype, True)
+
+
+@pytest.mark.full
+def test_pallas_kernel_in_the_interpreter(on_tpu, monkeypatch):
+    from jax.experimental.pallas import tpu
+
+    arrays = [jnp.asarray(rand(1, heads, 128, 64, seed=n)) for n, heads in enumerate((2, 1, 1))]
+    expected = forward_and_backward(True)(*arrays)
+    monkeypatch.setitem(
+        fused_attention._KERNELS, "tpu", ("cpu", *fused_attention._KERNELS["tpu"][1:])
+    )
+    with tpu.force_tpu_interpret_mode():
+        actual = forward_and_backward(True)(*arrays)
+    for pair in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    monkeypatch.setattr(fused_attention, "_platform", lambda: "gpu")
+    monkeypatch.setattr(fused_attention, "_has_ampere_or_later", lambda: True)
+
+
+@pytest.mark.parametrize("mask", [(), (jax.ShapeDtypeStruct((2, 1, 1, 256), bool),)])
+def test_lowers_to_cudnn_for_gpu(on_gpu, monkeypatch, mask):
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91100
+    )
+    module = module_for("cuda", "bfloat16", not mask, *mask)
+    assert "__cudnn$fmha" in module
+    assert "SoftmaxBackward" in module
+    assert "__cudnn" not in module_for("cuda", "float32", not mask, *mask)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="cuDNN is present")
+def test_gpu_without_cudnn(on_gpu):
+    assert "__cudnn" not in module_for("cuda", "bfloat16", True)
