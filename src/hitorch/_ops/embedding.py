@@ -26,3 +26,12 @@ def embedding_backward(
     if padding_idx >= 0:
         indices = jnp.where(indices == padding_idx, num_weights, indices)
     return write_at(jnp.zeros((num_weights, rows.shape[1]), rows.dtype), indices, rows, "add")
+
+
+@lowering(aten.embedding_renorm_.default, host=["indices"])
+def renormalize(weight: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
+    indices = checked_index(indices.ravel(), len(weight), "embedding", IndexError, wrap=True)
+    rows = widen(read_at(weight, indices))
+    norms = jnp.linalg.norm(rows, norm_type, axis=1, keepdims=True)
+    scaled = jnp.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return write_at(weight, indices, scaled)

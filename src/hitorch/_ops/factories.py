@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
-from hitorch._ops.promotion import cast, is_complex, is_inexact
+from hitorch._ops.promotion import cast, is_complex, is_inexact, widen
 from hitorch._ops.registry import aten, lowering
+from hitorch._ops.steps import define_step
+
+INTEGER_RANGE = define_step("integer_range(Scalar start, Scalar step, int length) -> Tensor")
 
 
 @lowering(aten.scalar_tensor.default)
@@ -35,18 +38,39 @@ def arange(*bounds: Any, out: ShapeDtypeStruct) -> Array:
     return cast(start, dtype) + cast(step, dtype) * lax.iota(dtype, out.shape[0])
 
 
-for _op in (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.range.step):
+for _op in (aten.arange.default, aten.arange.start_step, aten.range.step):
     lowering(_op, shaped_by=["start", "end", "step"], meta=_range_meta(_op))(arange)
 
 
+@lowering(
+    INTEGER_RANGE,
+    meta=lambda start, step, length: torch.empty(length, dtype=torch.int64, device="meta"),
+)
+def integer_range(start: Array, step: Array, length: int) -> Array:
+    return start + step * lax.iota(np.int64, length)
+
+
+def quotient(x: Array, y: Any) -> Array:
+    """Rounded once. XLA would multiply by the reciprocal of a divisor that it sees is uniform."""
+    return x / lax.optimization_barrier(jnp.broadcast_to(cast(y, x.dtype), x.shape))
+
+
+def _double(x: Array) -> Array:
+    return cast(x, np.complex128 if is_complex(x.dtype) else np.float64)
+
+
 def evenly_spaced(start: Array, end: Array, steps: int) -> Array:
-    """Each half counts from its own end, so that both ends are exact."""
+    """In double precision, but with the step rounded as the CPU rounds it.
+
+    Each half counts from its own end, so that both ends are exact.
+    """
     if steps == 1:
-        return start[None]
-    position = cast(lax.iota(np.int64, steps), start.dtype)
-    step = (end - start) / (steps - 1)
-    is_low = lax.iota(np.int64, steps) < steps // 2
-    return jnp.where(is_low, start + step * position, end - step * (steps - 1 - position))
+        return _double(start)[None]
+    start, end = (widen(each) if is_inexact(each.dtype) else _double(each) for each in (start, end))
+    step, position = _double(quotient(end - start, steps - 1)), lax.iota(np.float64, steps)
+    is_low = position < steps // 2
+    origin = _double(jnp.where(is_low, start, end))
+    return origin + step * jnp.where(is_low, position, position - (steps - 1))
 
 
 def _spacing_meta(op: Any) -> Callable[..., torch.Tensor]:
@@ -63,19 +87,13 @@ def _spacing_meta(op: Any) -> Callable[..., torch.Tensor]:
     return meta
 
 
-def _double(x: Array, like: ShapeDtypeStruct) -> Array:
-    return cast(x, np.complex128 if is_complex(like.dtype) else np.float64)
-
-
 def linspace(start: Array, end: Array, steps: int, *, out: ShapeDtypeStruct) -> Array:
-    start, end = (_double(cast(each, out.dtype), out) for each in (start, end))
-    return evenly_spaced(start, end, steps)
+    return evenly_spaced(cast(start, out.dtype), cast(end, out.dtype), steps)
 
 
 def logspace(start: Array, end: Array, steps: int, base: float, *, out: ShapeDtypeStruct) -> Array:
-    if steps > 1:
-        start, end = cast(start, out.dtype), cast(end, out.dtype)
-    exponents = evenly_spaced(_double(start, out), _double(end, out), steps)
+    dtype = out.dtype if steps > 1 or is_complex(out.dtype) else np.float64
+    exponents = evenly_spaced(_double(cast(start, dtype)), _double(cast(end, dtype)), steps)
     return jnp.power(cast(base, exponents.dtype), exponents)
 
 
@@ -88,3 +106,17 @@ for _name in ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"):
 @lowering(aten.eye.default, aten.eye.m)
 def eye(*_: int, out: ShapeDtypeStruct) -> Array:
     return jnp.eye(*out.shape, dtype=out.dtype)
+
+
+def _kaiser_meta(length: int, *_: Any, **options: Any) -> torch.Tensor:
+    return aten.hamming_window(length, **options)
+
+
+@lowering(aten.kaiser_window.beta, meta=_kaiser_meta)
+def kaiser_window(length: int, periodic: bool, beta: float) -> Array:
+    if length == 1:
+        return jnp.ones(1)
+    middle = (length - (not periodic)) / 2
+    offsets = (lax.iota(np.float64, length) - middle) / middle
+    x, peak = abs(beta) * jnp.sqrt(jnp.abs(1 - offsets**2)), cast(abs(beta), np.float64)
+    return lax.bessel_i0e(x) / lax.bessel_i0e(peak) * jnp.exp(x - peak)

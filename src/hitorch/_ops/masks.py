@@ -19,6 +19,10 @@ ASSIGN_SELECTED = define_step(
     "assign_selected_(Tensor(a!) self, int dim, Tensor mask, Tensor values, Scalar? count, "
     "bool accumulate) -> Tensor(a!)"
 )
+COUNT_MISMATCH = (
+    "index_put_: shape mismatch: the number of values differs from the number of elements that "
+    "the mask selects. Pass one value for each, or one for all."
+)
 
 
 def counting_dtype(size: int) -> Any:
@@ -71,12 +75,7 @@ def assign_selected(
     target, selected = x.reshape(*x.shape[:dim], mask.size, *after), (mask != 0).ravel()
     values = values.reshape((1,) * (target.ndim - values.ndim) + values.shape)
     if count is not None:
-        check(
-            jnp.sum(selected) == count,
-            RuntimeError,
-            "index_put_: shape mismatch: the number of values differs from the number of elements "
-            "that the mask selects. Pass one value for each, or one for all.",
-        )
+        check(jnp.sum(selected) == count, RuntimeError, COUNT_MISMATCH)
         if not values.size:
             return x
         values = read_at(values, along(dim, jnp.maximum(_ranks(selected), 0)))

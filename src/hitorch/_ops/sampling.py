@@ -182,3 +182,14 @@ def dropout_backward(grad: Array, kept: Array, scale: Array) -> Array:
     grad = widen(grad)
     # XLA turns a product with a converted mask into a selection, which would lose NaN.
     return grad * jnp.where(kept, cast(scale, grad.dtype), 0)
+
+
+@lowering(aten.rrelu_with_noise.default, writes=["noise"], static=["lower", "upper"])
+def rrelu(
+    x: Array, noise: Array, lower: float, upper: float, training: bool, *, key: Array
+) -> tuple[Array, list[Array | None]]:
+    x = widen(x)
+    if not training:
+        return jnp.where(x > 0, x, x * ((lower + upper) / 2)), [None]
+    slopes = jnp.where(x <= 0, jax.random.uniform(key, x.shape, x.dtype, lower, upper), 1)
+    return x * slopes, [slopes]

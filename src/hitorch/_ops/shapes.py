@@ -55,19 +55,18 @@ def triu(x: Array, diagonal: Any) -> Array:
     return jnp.where(_diagonal_numbers(x) >= _within_shape(diagonal, x), x, jnp.zeros((), x.dtype))
 
 
-@lowering(aten.slice_backward.default)
+# A loop over time steps slices or selects at every position, which should be one program.
+@lowering(aten.slice_backward.default, operands=["start", "end"], shaped_by=["start", "end"])
 def slice_backward(
-    grad: Array, sizes: Sequence[int], dim: int, start: int, end: int, step: int
+    grad: Array, sizes: Sequence[int], dim: int, start: Array, end: Array, step: int
 ) -> Array:
-    kept = range(sizes[dim])[start:end:step]
-    if not kept:
-        return jnp.zeros(sizes, grad.dtype)
-    widths = [(0, 0, 0)] * len(sizes)
-    widths[dim] = (kept[0], sizes[dim] - 1 - kept[-1], step - 1 if len(kept) > 1 else 0)
-    return lax.pad(grad, jnp.zeros((), grad.dtype), widths)
+    zeros, axis = jnp.zeros(sizes, grad.dtype), dim % len(sizes)
+    if grad.shape[axis] > 1:
+        gaps = [(0, 0, step - 1 if n == axis else 0) for n in range(grad.ndim)]
+        grad = lax.pad(grad, jnp.zeros((), grad.dtype), gaps)
+    return lax.dynamic_update_slice_in_dim(zeros, grad, jnp.maximum(start, -sizes[axis]), axis)
 
 
-# An RNN written as a loop selects at every position, which should be one program.
 @lowering(aten.select_backward.default, operands=["index"], shaped_by=["index"])
 def select_backward(grad: Array, sizes: Sequence[int], dim: int, index: Array) -> Array:
     zeros = jnp.zeros(sizes, grad.dtype)

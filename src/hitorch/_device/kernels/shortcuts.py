@@ -1,0 +1,41 @@
+"""Operators that need a little done before a lowering or torch's own kernel takes over."""
+
+from typing import Any
+
+import torch
+
+from hitorch._compat.torch_dispatch import composite_kernel
+from hitorch._device.dispatch import kernel, lowered
+from hitorch._device.tensors import require_first_device
+from hitorch._ops.factories import INTEGER_RANGE
+from hitorch._ops.registry import aten
+
+
+@kernel(aten.arange.start, aten.arange.start_step)
+def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> torch.Tensor:
+    """Decoding asks for new positions at every step. Those of one length share a plan."""
+    is_plain = options.get("dtype") in (None, torch.int64) and not options.get("pin_memory")
+    if is_plain and type(start) is type(end) is type(step) is int and step > 0 and start <= end:
+        require_first_device(options.get("device"))
+        return lowered(INTEGER_RANGE)(start, step, len(range(start, end, step)))
+    return lowered(aten.arange.start_step)(start, end, step, **options)
+
+
+@kernel(aten.rrelu_with_noise_.default)
+def rrelu_in_place(self: torch.Tensor, *args: Any) -> torch.Tensor:
+    return self.copy_(aten.rrelu_with_noise(self, *args))
+
+
+def _check_quantiles(op: Any) -> None:
+    """torch's kernel checks a tensor of quantiles on the CPU only."""
+    composite = composite_kernel(op)
+
+    @kernel(op)
+    def checked(self: torch.Tensor, q: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        message = "quantile() q values must be in the range [0, 1]"
+        aten._assert_async(((q >= 0) & (q <= 1)).all(), message)
+        return composite(self, q, *args, **kwargs)
+
+
+_check_quantiles(aten.quantile.default)
+_check_quantiles(aten.nanquantile.default)

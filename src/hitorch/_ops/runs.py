@@ -1,0 +1,73 @@
+"""Runs of equal values: finding them, and making them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from hitorch._ops.checks import check
+from hitorch._ops.indexing import read_at, write_at
+from hitorch._ops.masks import compacted, counting_dtype
+from hitorch._ops.registry import aten, lowering
+from hitorch._ops.sorting import order_keys, stable_order
+from hitorch._ops.steps import define_step
+
+DISTINCT_ROWS = define_step(
+    "distinct_rows(Tensor self, bool consecutive) -> "
+    "(Tensor count, Tensor rows, Tensor inverse, Tensor counts)"
+)
+
+
+def _lexical_order(rows: Array) -> Array:
+    """One stable sort for each column, from the last. A sort with many keys compiles slowly."""
+    keys = order_keys(rows)
+    if keys.shape[1] == 1:
+        return stable_order(keys[:, 0], 0)
+
+    def refine(order: Array, column: Array) -> tuple[Array, None]:
+        return read_at(order, stable_order(read_at(column, order), 0)), None
+
+    unsorted = jnp.arange(len(rows), dtype=counting_dtype(len(rows)))
+    return lax.scan(refine, unsorted, keys.T, reverse=True)[0]
+
+
+def _distinct_rows_meta(x: torch.Tensor, consecutive: bool) -> tuple[torch.Tensor, ...]:
+    per_row = x.new_empty(len(x), dtype=torch.int64)
+    return per_row.new_empty(()), x.new_empty(x.shape), per_row, per_row
+
+
+@lowering(DISTINCT_ROWS, meta=_distinct_rows_meta)
+def distinct_rows(x: Array, consecutive: bool) -> tuple[Any, ...]:
+    """Only the first `count` of `rows` and `counts` have meaning. Every NaN is distinct."""
+    size = len(x)
+    rows = x.reshape(size, -1)
+    order = jnp.arange(size) if consecutive else _lexical_order(rows)
+    rows = read_at(rows, order)
+    keys = order_keys(rows)
+    differs = (keys != jnp.roll(keys, 1, 0)) | jnp.isnan(rows)
+    starts_run = differs.any(1) | (jnp.arange(size) == 0)
+    run = jnp.cumsum(starts_run, dtype=counting_dtype(size)) - 1
+    return (
+        run[-1] + 1,
+        compacted(rows, starts_run, size).reshape(x.shape),
+        write_at(jnp.zeros_like(run), order, run),
+        write_at(jnp.zeros_like(run), run, 1, "add"),
+    )
+
+
+@lowering(
+    aten.repeat_interleave.Tensor,
+    probe=False,
+    meta=lambda repeats, *, output_size: repeats.new_empty(output_size),
+)
+def repeat_interleave(repeats: Array, *, output_size: int) -> Array:
+    check(repeats >= 0, RuntimeError, "repeat_interleave: repeats can not be negative.")
+    check(
+        repeats.sum(dtype=np.int64) == output_size,
+        RuntimeError,
+        f"repeat_interleave: output_size, {output_size}, must be the sum of the repeats.",
+    )
+    ends = write_at(jnp.zeros(output_size, repeats.dtype), jnp.cumsum(repeats), 1, "add")
+    return jnp.cumsum(ends)
