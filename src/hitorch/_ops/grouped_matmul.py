@@ -58,7 +58,10 @@ def grouped_mm(
     )
     length = a.shape[0] if b.ndim == 3 else b.shape[1] if a.ndim == 3 else a.shape[1]
     sizes = jnp.diff(jnp.minimum(ends, length), prepend=0).astype(jnp.int32)
-    options: dict[str, Any] = {"preferred_element_type": jnp.float32}
+    # XLA accumulates bfloat16 in float32 unasked, and on the CPU, before JAX 0.12, it fails on a
+    # transposed product that it is asked to widen.
+    accumulator = None if a.dtype == jnp.bfloat16 else jnp.float32
+    options: dict[str, Any] = {"preferred_element_type": accumulator}
     if b.ndim == 3:
         return lax.ragged_dot(a, b, sizes, **options)
     if a.ndim == 3:

@@ -5,10 +5,11 @@ as they are.
 """
 
 import functools
+from unittest import mock
 
 import torch
 
-from conformance.comparison import Wrong, require_close
+from conformance.comparison import Wrong, require_close, to_cpu
 from conformance.judges import judge
 
 
@@ -58,21 +59,17 @@ def linalg_svd(trial):
     _judge_svd(*((u, s, vh.mH) for u, s, vh in (trial.actual, trial.expected)))
 
 
-@_by_reconstruction("svd_lowrank", "pca_lowrank")
+@judge("svd_lowrank", "pca_lowrank")
 def randomized_svd(trial):
-    """The CPU's answer is the only one where the matrix has no more than the requested rank."""
-    if trial.sample.kwargs.get("M") is None:
-        return _judge_svd(trial.actual, trial.expected)
-    # Otherwise it is the SVD of a projection onto a random subspace, which must hold most of it.
-    matrix = trial.sample.input @ trial.sample.args[0].mT - trial.sample.kwargs["M"]
-    u, s, v = trial.actual
-    _require_orthonormal(u)
-    _require_orthonormal(v)
-    _close(u.mH @ matrix @ v, torch.diag_embed(s).to(u.dtype))
-    error = torch.linalg.matrix_norm(matrix - _product(u, s, v))
-    least = torch.linalg.svdvals(matrix)[..., s.shape[-1] :].norm(dim=-1)
-    if (error > 2 * least + 1e-3).any():
-        raise Wrong(f"the approximation is off by {error}, where the best is off by {least}")
+    """The answer depends on a random projection, so the device is given the CPU's."""
+    draw = torch.randn
+
+    def draw_on_cpu(*shape, device=None, **options):
+        return draw(*shape, **options).to(device)
+
+    with mock.patch("torch.randn", draw_on_cpu):
+        actual = to_cpu(trial.run(trial.sample, "jax"))
+    (_close if trial.mode == "gradients" else _judge_svd)(actual, trial.expected)
 
 
 @_by_reconstruction("linalg.eigh")
@@ -107,3 +104,16 @@ def eig(trial):
     _require_same_values_in_any_order(values, trial.expected[0])
     _close(vectors.norm(dim=-2), torch.ones_like(values.real))
     _close(trial.sample.input.to(vectors.dtype) @ vectors, vectors * values[..., None, :])
+
+
+@judge("matrix_exp")
+def matrix_exp(trial):
+    """On one sample the CPU is three tolerances from the exact answer, which is right too."""
+    try:
+        require_close(trial.actual, trial.expected, loose=trial.mode == "gradients")
+    except Wrong:
+        if trial.mode == "gradients":
+            raise
+        matrices = trial.sample.input
+        exact = torch.matrix_exp(matrices.to(torch.promote_types(matrices.dtype, torch.float64)))
+        require_close(trial.actual, exact.to(matrices.dtype))
