@@ -7,6 +7,7 @@ from types import ModuleType
 from hitorch import _ops
 from hitorch._compat.torch_backend import claim_custom_device
 from hitorch._device import host, kernels, torch_module
+from hitorch._device.autocast import register_autocast
 from hitorch._device.dispatch import register_kernels
 from hitorch._device.tensors import DEVICE_TYPE
 from hitorch._device.torch_patches import patch_torch
@@ -22,5 +23,6 @@ def install() -> None:
     _import_all(_ops)
     _import_all(kernels)
     register_kernels()
+    register_autocast()
     patch_torch()
     host.watch_forks()
