@@ -19,7 +19,7 @@ from hitorch._compat.torch_dispatch import (
     torch_decompositions,
 )
 from hitorch._device.fallback import unsupported, unsupported_layout
-from hitorch._device.operator import Operator
+from hitorch._device.operator import PLANS, Operator
 from hitorch._device.out_forms import derive_out_form
 from hitorch._device.schemas import functional_form, in_place_form, is_written, out_names
 from hitorch._ops.registry import LOWERINGS, Lowering, functional_overloads
@@ -33,6 +33,7 @@ KERNELS: dict[OpOverload, Callable[..., Any]] = {}
 # The in-place forms that are derived, and from what.
 _FUNCTIONAL_OF: dict[OpOverload, OpOverload] = {}
 _bound: set[OpOverload] = set()
+_lowerings_version = 0
 
 
 def kernel(*ops: OpOverload | OpOverloadPacket) -> Callable[[_Function], _Function]:
@@ -91,7 +92,8 @@ def _bind(op: OpOverload) -> None:
     if op in KERNELS and has_kernel(op, "CompositeImplicitAutograd"):
         keys.append(f"Autograd{BACKEND_KEY}")
     for key in keys:
-        library(op.namespace).impl(op, functools.partial(_dispatch, op), key)
+        # A custom operator that is defined again, as notebooks do, keeps its name.
+        library(op.namespace).impl(op, functools.partial(_dispatch, op), key, allow_override=True)
 
 
 def _bind_lowering(op: OpOverload) -> None:
@@ -104,11 +106,20 @@ def _bind_lowering(op: OpOverload) -> None:
 
 def set_lowering(op: OpOverload, lowering: Lowering) -> None:
     """Serve `op` and its derived forms with `lowering` from now on."""
+    global _lowerings_version
     LOWERINGS[op] = lowering
     KERNELS.pop(op, None)
     lowered.cache_clear()
     _kernel_for.cache_clear()
+    # All of them, since the plan of any decomposition may have the old lowering compiled in.
+    PLANS.clear()
     _bind_lowering(op)
+    _lowerings_version += 1
+
+
+def lowerings_version() -> int:
+    """Changes with each `set_lowering`. A program compiled under another version may be stale."""
+    return _lowerings_version
 
 
 def _takes_decomposition(op: OpOverload) -> bool:
