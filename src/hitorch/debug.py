@@ -57,7 +57,7 @@ def trace_ops(file: TextIO | None = None) -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def check_against_cpu(*, rtol: float | None = None, atol: float | None = None) -> Iterator[None]:
-    """Repeat each eager operator on CPU copies of its arguments, and raise `Mismatch` if it differs.
+    """Repeat each eager operator on the CPU, and raise `Mismatch` at the first that differs.
 
     `rtol` defaults to 1e-7, 1e-4, 4e-3 and 3e-2 for float64, float32, float16 and bfloat16, and
     `atol` to that times the largest magnitude in the result, or times 1 if that is more. Integers

@@ -48,7 +48,7 @@ on the device, with the CPU fallback off, and passes only if all agree in value,
 
 | Outcome | Meaning |
 |---|---|
-| refused | The device raised an exception. For `error_inputs`: one of another type than the CPU's. |
+| refused | The device raised an exception. For `error_inputs`: of another type than on the CPU. |
 | wrong | The device returned something else than the CPU, or accepted what the CPU rejects. |
 | crash | The process died or hung. |
 
