@@ -1,4 +1,4 @@
-"""The oldest releases that hitorch runs on."""
+"""The oldest releases that hitorch runs on, and what differs between releases."""
 
 import re
 
@@ -8,6 +8,9 @@ import torch
 # 2.11 completed the hooks for a device written in Python.
 OLDEST_TORCH = "2.11"
 OLDEST_JAX = "0.10.2"
+
+# A number too large for this dtype becomes NaN in torch 2.11, and its largest value in 2.13.
+FLOAT8_E4M3FN_SATURATES = torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
 def _release(version: str) -> tuple[int, ...]:

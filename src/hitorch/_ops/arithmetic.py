@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hitorch._ops.division import quotient
 from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
 from hitorch._ops.registry import aten, lowering
 
@@ -42,7 +43,7 @@ def addcmul(x: Array, y: Array, z: Array, *, value: Any) -> Array:
 
 @lowering(aten.addcdiv, promote=ARITHMETIC, unpromoted=["value"])
 def addcdiv(x: Array, y: Array, z: Array, *, value: Any) -> Array:
-    return x + scaled(y, value) / z
+    return x + quotient(scaled(y, value), z)
 
 
 @lowering(aten.lerp, promote=ARITHMETIC)
@@ -73,6 +74,8 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 def power(base: Array, exponent: Array) -> Array:
     if not is_inexact(base.dtype):
         return _integer_power(base, exponent)
+    if is_complex(base.dtype):
+        return jnp.where((base == 0) & (exponent.real > 0), 0, lax.exp(exponent * lax.log(base)))
     return lax.pow(*jnp.broadcast_arrays(base, exponent))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from hitorch._ops.promotion import Promotion, cast
+from hitorch._ops.checks import check
+from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
 from hitorch._ops.registry import aten, lowering
 
 EXACT = Promotion.EXACT
@@ -17,9 +18,30 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
 
 
-@lowering(aten.masked_fill)
+@lowering(aten.masked_fill.Scalar)
 def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, cast(value, x.dtype), x)
+
+
+def _fits(value: Array, dtype: Any) -> Array:
+    if is_complex(value.dtype):
+        imaginary_fits = _fits(value.imag, dtype) if is_complex(dtype) else value.imag == 0
+        return _fits(value.real, dtype) & imaginary_fits
+    wide = cast(value, jnp.float64)
+    if is_inexact(dtype):
+        return ~jnp.isfinite(wide) | (jnp.abs(wide) <= float(jnp.finfo(dtype).max))
+    limits = jnp.iinfo(dtype)
+    # Negative integers may wrap into an unsigned dtype.
+    lowest = limits.min if limits.min or is_inexact(value.dtype) else -limits.max
+    return (wide >= float(lowest)) & (wide <= float(limits.max))
+
+
+@lowering(aten.masked_fill.Tensor)
+def masked_fill_with_tensor(x: Array, mask: Array, value: Array) -> Array:
+    if x.dtype != jnp.bool_ and not jnp.can_cast(value.dtype, x.dtype):
+        message = f"masked_fill: value cannot be converted to type {x.dtype} without overflow."
+        check(_fits(value, x.dtype), RuntimeError, f"{message} Clamp or convert the value first.")
+    return masked_fill(x, mask, value)
 
 
 @lowering(aten.clamp, promote=EXACT)

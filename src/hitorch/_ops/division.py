@@ -1,13 +1,25 @@
 """Quotients and remainders."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hitorch._ops.checks import check
-from hitorch._ops.promotion import Promotion, is_inexact
+from hitorch._ops.promotion import Promotion, cast, is_inexact
 from hitorch._ops.registry import aten, lowering
 
 ARITHMETIC = Promotion.ARITHMETIC
+
+
+def quotient(x: Array, y: Any) -> Array:
+    """`x / y` in the dtype of `x`, correctly rounded for floats and truncated for integers.
+
+    XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 41 / 41 is below 1
+    and x / 1e38 is 0. It cannot do so with a divisor that depends on `x`.
+    """
+    x, y = jnp.broadcast_arrays(x, cast(y, x.dtype))
+    return lax.div(x, jnp.where(jnp.isnan(x), x, y) if is_inexact(x.dtype) else y)
 
 
 def _checked_operands(name: str, x: Array, y: Array) -> list[Array]:
@@ -25,23 +37,22 @@ def _is_rounded_up(truncated_remainder: Array, divisor: Array) -> Array:
 @lowering(aten.div, promote=ARITHMETIC)
 def divide(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
-        return x / y
+        return quotient(x, y)
     if rounding_mode == "floor":
         return floor_divide(x, y)
-    quotient = lax.div(*_checked_operands("div", x, y))
-    return jnp.trunc(quotient) if is_inexact(x.dtype) else quotient
+    return jnp.trunc(quotient(*_checked_operands("div", x, y)))
 
 
 @lowering(aten.floor_divide, promote=ARITHMETIC)
 def floor_divide(x: Array, y: Array) -> Array:
     x, y = _checked_operands("floor_divide", x, y)
-    quotient, rest = lax.div(x, y), lax.rem(x, y)
+    ratio, rest = quotient(x, y), lax.rem(x, y)
     excess = _is_rounded_up(rest, y).astype(x.dtype)
     if not is_inexact(x.dtype):
-        return quotient - excess
+        return ratio - excess
     # Flooring the rounded quotient would make 1 // 0.1 ten, and disagree with the remainder.
-    whole = jnp.round((x - rest) / y - excess)
-    return jnp.where(y == 0, quotient, jnp.where(whole == 0, jnp.copysign(0, quotient), whole))
+    whole = jnp.round(quotient(x - rest, y) - excess)
+    return jnp.where(y == 0, ratio, jnp.where(whole == 0, jnp.copysign(0, ratio), whole))
 
 
 @lowering(aten.fmod, promote=ARITHMETIC)

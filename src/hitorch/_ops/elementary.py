@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hitorch._ops.division import quotient
 from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact, widen
 from hitorch._ops.registry import aten, lowering
 
@@ -30,8 +31,10 @@ def round_to_even(x: Array, *, decimals: int = 0) -> Array:
         return x
     if decimals == 0:
         return jnp.round(x)
-    scale = lax.optimization_barrier(lax.pow(cast(10, x.dtype), cast(abs(decimals), x.dtype)))
-    return jnp.round(x * scale) / scale if decimals > 0 else jnp.round(x / scale) * scale
+    scale = cast(float(f"1e{abs(decimals)}"), x.dtype)
+    if decimals > 0:
+        return quotient(jnp.round(x * scale), scale)
+    return jnp.round(quotient(x, scale)) * scale
 
 
 @lowering(aten.frac, promote=ARITHMETIC)

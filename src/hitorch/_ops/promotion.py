@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from hitorch._compat.versions import FLOAT8_E4M3FN_SATURATES
+
 
 class Promotion(enum.Enum):
     """The dtype in which an operator computes, given the common dtype of its operands."""
@@ -54,6 +56,8 @@ def cast(value: Any, dtype: Any) -> jax.Array:
     if math_dtype(dtype) != dtype:
         # PyTorch reaches the narrow floats through float32, and so rounds twice.
         x = lax.convert_element_type(x, np.float32)
+        if dtype == jnp.float8_e4m3fn and FLOAT8_E4M3FN_SATURATES:
+            x = jnp.clip(x, -448, 448)
     elif is_floating(x.dtype) and not is_inexact(dtype) and dtype.itemsize < 4:
         # PyTorch wraps into the narrow integers, where XLA would saturate.
         x = lax.convert_element_type(x, np.int32)

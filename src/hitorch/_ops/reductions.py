@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.dims import reduced_axes
+from hitorch._ops.division import quotient
 from hitorch._ops.promotion import cast, is_complex, is_floating, widen
 from hitorch._ops.registry import aten, lowering
 
@@ -39,17 +40,25 @@ def product(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtyp
 
 @lowering(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
-    return total(x, dim, keepdim, out=out) / _count(x, reduced_axes(dim, x.ndim))
+    return quotient(total(x, dim, keepdim, out=out), _count(x, reduced_axes(dim, x.ndim)))
 
 
 @lowering(aten.var_mean.correction)
 def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
     x, axes = widen(x), reduced_axes(dim, x.ndim)
     count = _count(x, axes)
-    centre = jnp.sum(x, axes, keepdims=True) / count
-    squares = jnp.sum(_squared_size(x - centre), axes, keepdims=keepdim)
+    estimate = jnp.sum(x, axes, keepdims=True) / count
+    deviations = x - estimate
+    # Correcting for the estimate's rounding error gives equal values a variance of exactly 0.
+    error = quotient(jnp.sum(deviations, axes, keepdims=True), count)
+    squares = jnp.sum(_squared_size(deviations), axes, keepdims=True)
+    squares = jnp.where(
+        jnp.isinf(squares), squares, jnp.maximum(squares - count * _squared_size(error), 0)
+    )
+    centre = jnp.where(jnp.isfinite(error), estimate + error, estimate)
     freedom = jnp.maximum(count - cast(1 if correction is None else correction, squares.dtype), 0)
-    return squares / freedom, centre.reshape(squares.shape)
+    variance = quotient(squares, freedom)
+    return (variance, centre) if keepdim else (variance.squeeze(axes), centre.squeeze(axes))
 
 
 @lowering(aten.std_mean.correction)

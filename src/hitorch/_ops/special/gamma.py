@@ -73,12 +73,31 @@ def polygamma(order: int, x: Array) -> Array:
     return (-1) ** (order + 1) * factorial * zeta(order + 1, x)
 
 
+def _incomplete_gamma_of_large(a: Array, x: Array, is_upper: bool) -> Array:
+    """Temme's uniform expansion to second order, with Taylor series where its terms cancel."""
+    excess = (x - a) / a
+    eta = jnp.where(
+        jnp.abs(excess) < 1e-3,
+        excess * lax.sqrt(1 - excess * (2 / 3 - excess * (1 / 2 - excess * 2 / 5))),
+        jnp.sign(excess) * lax.sqrt(2 * (excess - lax.log1p(excess))),
+    )
+    near = -1 / 3 + eta * (1 / 12 - eta * (2 / 135 - eta / 864)) - (1 / 540 + eta / 288) / a
+    far = 1 / excess - 1 / eta + (eta**-3 - excess**-3 - excess**-2 - 1 / (12 * excess)) / a
+    density = lax.exp(-a * eta * eta / 2) * lax.rsqrt(2 * math.pi * a)
+    side = 1 if is_upper else -1
+    normal_tail = lax.erfc(side * eta * lax.sqrt(a / 2)) / 2
+    return normal_tail + side * density * jnp.where(jnp.abs(eta) < 0.01, near, far)
+
+
 def _incomplete_gamma(a: Array, x: Array, is_upper: bool) -> Array:
     is_invalid = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | jnp.isinf(a)))
     is_empty, is_whole = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
     is_limit = is_invalid | is_empty | is_whole
-    a, x = jnp.where(is_limit, 1, a), jnp.where(is_limit, 1, x)
-    value = lax.igammac(a, x) if is_upper else lax.igamma(a, x)
+    # XLA's series takes about sqrt(a) steps, and never ends once a + 1 rounds to a.
+    is_large = a > 1e4
+    moderate = (jnp.where(is_limit | is_large, 1, each) for each in (a, x))
+    value = lax.igammac(*moderate) if is_upper else lax.igamma(*moderate)
+    value = jnp.where(is_large, _incomplete_gamma_of_large(a, x, is_upper), value)
     return jnp.where(is_invalid, jnp.nan, jnp.where(is_limit, is_whole != is_upper, value))
 
 

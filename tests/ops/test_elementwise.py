@@ -1,0 +1,132 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import special
+
+from support import assert_matches_cpu, assert_raises_like_cpu, count_compilations, rand
+
+INF, NAN = math.inf, math.nan
+FINITE = [0.0, -0.0, 1, -1, 0.1, 0.5, -0.5, 2, -2, 2.5, -2.5, 2.99, 3.01, -3.01, 20.5, -20.5, 41]
+EDGES = [*FINITE, 100, -100, INF, -INF, NAN]
+EXACTLY = {"rtol": 0, "atol": 0}
+
+
+def edges(device, dtype=torch.float32, values=EDGES):
+    return torch.tensor(values, dtype=dtype).to(device)
+
+
+def name_of(fn):
+    return getattr(fn, "__name__", None)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [torch.sign, torch.frac, torch.exp2, torch.angle, torch.frexp, torch.digamma, torch.lgamma]
+    + [special.erfcx, special.log_ndtr, special.ndtri, special.entr, special.airy_ai]
+    + [special.bessel_j1, special.bessel_y0, special.bessel_y1, special.modified_bessel_k1]
+    + [F.relu, F.elu, F.softplus, F.mish, F.softshrink, F.hardshrink],
+    ids=name_of,
+)
+def test_unary_functions_at_the_edges(fn):
+    assert_matches_cpu(lambda device: fn(edges(device, torch.float64)), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [torch.floor_divide, torch.remainder, torch.pow, torch.fmax, torch.xlogy, torch.logaddexp]
+    + [special.chebyshev_polynomial_v, special.legendre_polynomial_p],
+    ids=name_of,
+)
+def test_binary_functions_at_the_edges(fn):
+    def program(device):
+        x = edges(device, torch.float64)
+        return fn(x[:, None], x)
+
+    assert_matches_cpu(program)
+
+
+def test_zeta_of_negative_numbers():
+    def program(device):
+        x = edges(device, torch.float64, [*FINITE, 3, -100.25])
+        return special.zeta(x[:, None], x)
+
+    assert_matches_cpu(program)
+
+
+def test_incomplete_gamma_of_huge_arguments_ends():
+    def program(device):
+        x = edges(device, torch.float64, [0, 3, 2e4, 2.01e4, 2.04e4, 1e10, 1e10 + 1e5, 1e30, INF])
+        return torch.igamma(x[:, None], x), torch.igammac(x[:, None], x)
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.5, True])
+def test_powers_by_a_number(exponent):
+    assert_matches_cpu(lambda device: edges(device) ** exponent)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8])
+def test_integer_operators_wrap(dtype):
+    def program(device):
+        x = torch.tensor([1, -1, 2, -2, 3, -7, 8, 63, 64, 65, 127]).to(device, dtype)
+        operators = (torch.pow, torch.floor_divide, torch.remainder, torch.gcd)
+        return [fn(x[:, None], x) for fn in operators], x[:, None] << x, x[:, None] >> x
+
+    assert_matches_cpu(program)
+
+
+def test_complex_powers_of_zero():
+    assert_matches_cpu(lambda device: torch.tensor([0j, 2j]).to(device) ** (1 + 1j))
+
+
+def test_division_by_a_number_is_correctly_rounded():
+    def program(device):
+        x = torch.arange(2000.0).to(device)
+        return x / 41, x / x[41], x.div(41, rounding_mode="trunc"), (x * 1e35) / 2e38
+
+    assert_matches_cpu(program, **EXACTLY)
+
+
+def test_rounding_to_decimals_is_exact():
+    assert_matches_cpu(lambda device: rand(100).to(device).round(decimals=2), **EXACTLY)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_narrow_floats_overflow(dtype):
+    assert_matches_cpu(lambda device: (edges(device) * 1000).to(dtype).float(), **EXACTLY)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda i: i // 0,
+        lambda i: i % i,
+        lambda i: i.fmod(i),
+        lambda i: i.div(i, rounding_mode="trunc"),
+        lambda i: i**-1,
+        lambda i: i.add(i, alpha=0.5),
+        lambda i: i.bool() - i.bool(),
+        lambda i: i.half().masked_fill(i > 0, -1e9),
+        lambda i: i.half().masked_fill(i > 0, torch.tensor(-1e9)),
+        lambda i: F.celu(i.float(), 0.0),
+    ],
+)
+def test_errors(fn):
+    assert_raises_like_cpu(lambda device: fn(torch.arange(3).to(device)))
+
+
+def test_new_scalars_compile_nothing():
+    x = rand(7).to("jax")
+
+    def run(s):
+        x.add(x, alpha=s), s - x, x * s, x / s, x // s, x % s, x**s, s**x, x > s
+        x.clamp(-s, s), x.lerp(x, s), x.addcmul(x, x, value=s), x.masked_fill(x > 0, s)
+        F.leaky_relu(x, s), F.softplus(x, s), x.nan_to_num(s)
+
+    run(0.3)
+    with count_compilations() as compilations:
+        run(0.4)
+    assert not compilations

@@ -1,0 +1,85 @@
+import math
+
+import pytest
+import torch
+
+from support import assert_matches_cpu, assert_raises_like_cpu, rand
+
+INF, NAN = math.inf, math.nan
+ROWS = [[1, 3, 3, 1], [1, NAN, 5, NAN], [-INF] * 4, [INF, 0, INF, -INF], [0, 0, -INF, 2]]
+
+
+@pytest.mark.parametrize(
+    "name",
+    "max min argmax argmin nansum logsumexp cummax cummin logcumsumexp softmax log_softmax".split(),
+)
+def test_ties_and_values_that_are_not_finite(name):
+    assert_matches_cpu(lambda device: getattr(torch, name)(torch.tensor(ROWS).to(device), 1))
+
+
+def test_masked_rows_of_safe_softmax():
+    assert_matches_cpu(
+        lambda device: torch.ops.aten._safe_softmax(torch.tensor(ROWS).to(device), 1)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_reductions_keep_nan(dtype):
+    """XLA hands large reductions to other kernels than small ones."""
+
+    def program(device):
+        x = rand(300, 5000, dtype=dtype)
+        x[7, 1234], x[9] = NAN, -INF
+        x = x.to(device)
+        return x.max(), x.min(), x.amax(0), x.amin(1), x.max(1), x.norm(INF), x.cummax(1)
+
+    assert_matches_cpu(program)
+
+
+def test_large_sums_are_accurate():
+    def program(device):
+        x = (rand(1 << 22) + 100).to(device)
+        return x.sum(), x.view(-1, 4).mean(0), x.var(), x.cumsum(0)[-1], x.bfloat16().sum()
+
+    assert_matches_cpu(program, rtol=1e-5, atol=0)
+
+
+def test_equal_values_have_their_own_mean_and_no_variance():
+    def program(device):
+        x = torch.tensor([[1.0], [0.1], [12345.678]]).expand(3, 41).to(device)
+        return x[0].mean(), torch.var_mean(x, 1)
+
+    assert_matches_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mask_type", [0, 1, 2])
+def test_masked_softmax(mask_type):
+    def program(device):
+        mask = rand(*[(3, 3), (2, 3), (2, 2, 3, 3)][mask_type]) > 0.8
+        x = rand(2, 2, 3, 3).to(device)
+        return torch.ops.aten._masked_softmax(x, mask.to(device), 3, mask_type)
+
+    assert_matches_cpu(program)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.long().mean(),
+        lambda x: x.long().softmax(0),
+        lambda x: x.long().var(),
+        lambda x: x.bool().argmax(),
+        lambda x: x.cfloat().amax(),
+        lambda x: x.cfloat().max(0),
+        lambda x: x.sum((0, -2)),
+        lambda x: x.cumsum(2),
+        lambda x: x.softmax(2),
+        lambda x: x.logcumsumexp(2),
+        lambda x: x.cummax(2),
+        lambda x: x.count_nonzero(2),
+        lambda x: x[:0].amax(0),
+    ],
+)
+@pytest.mark.parametrize("size", [2, 300])
+def test_errors(fn, size):
+    assert_raises_like_cpu(lambda device: fn(torch.ones(size, size).to(device)))
