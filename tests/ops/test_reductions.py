@@ -36,6 +36,17 @@ def test_large_reductions_keep_nan(dtype):
     assert_matches_cpu(program)
 
 
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+def test_large_softmax_keeps_values_that_are_not_finite(value):
+    def program(device):
+        x = rand(300, 5000)
+        x[7, 1234] = x[9] = value
+        x = x.to(device)
+        return x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.var(1), x.norm(dim=1)
+
+    assert_matches_cpu(program, rtol=1e-5, atol=1e-5)
+
+
 def test_large_sums_are_accurate():
     def program(device):
         x = (rand(1 << 22) + 100).to(device)

@@ -12,6 +12,7 @@ from hitorch._dtypes import jax_dtype
 
 # NumPy knows bfloat16 and the float8 types only through ml_dtypes, which torch does not.
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
+_MOST_DIMENSIONS = 64
 
 
 class Process:
@@ -23,6 +24,11 @@ class Process:
 
 def numpy_view(tensor: torch.Tensor) -> np.ndarray:
     """An array over the memory of a CPU tensor."""
+    if tensor.dim() > _MOST_DIMENSIONS:
+        raise RuntimeError(
+            f"The jax device only supports tensors with up to {_MOST_DIMENSIONS} dims, as NumPy "
+            f"does, but this one has {tensor.dim()}. Squeeze or reshape it first."
+        )
     dtype = jax_dtype(tensor.dtype)
     if tensor.is_floating_point() and dtype.itemsize in _INTEGER_OF_SIZE:
         tensor = tensor.view(_INTEGER_OF_SIZE[dtype.itemsize])

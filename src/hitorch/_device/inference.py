@@ -147,7 +147,7 @@ def infer_results(
         else:
             if may_probe and size + _elements(results) <= _CHEAP_ELEMENTS:
                 _run_on_cpu(called, arguments)
-            elif may_probe and torch.Tag.pointwise in op.tags:
+            elif may_probe and (lowering.any_size or torch.Tag.pointwise in op.tags):
                 _run_on_cpu(called, arguments, shrink=True)
             return results
         if called is not op:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hitorch._ops.arithmetic import add
+from hitorch._ops.comparisons import maximum, minimum
 from hitorch._ops.promotion import Promotion, cast, widen
 from hitorch._ops.registry import aten, lowering
 
@@ -32,7 +33,7 @@ def threshold_backward(grad: Array, x: Array, limit: Array) -> Array:
 
 @lowering(aten.hardtanh)
 def hardtanh(x: Array, low: Any, high: Any) -> Array:
-    return jnp.minimum(jnp.maximum(x, cast(low, x.dtype)), cast(high, x.dtype))
+    return minimum(maximum(x, cast(low, x.dtype)), cast(high, x.dtype))
 
 
 @lowering(aten.hardtanh_backward, promote=ARITHMETIC)

@@ -13,6 +13,15 @@ from hitorch._ops.registry import aten, lowering
 EXACT = Promotion.EXACT
 
 
+def maximum(x: Array, y: Array) -> Array:
+    """XLA's own maximum and minimum drop NaN on the CPU, once fused into a large reduction."""
+    return jnp.where((x < y) | jnp.isnan(y), y, x)
+
+
+def minimum(x: Array, y: Array) -> Array:
+    return jnp.where((x > y) | jnp.isnan(y), y, x)
+
+
 @lowering(aten.where.self, promote=EXACT, unpromoted=["condition"])
 def where(condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
@@ -36,7 +45,7 @@ def _fits(value: Array, dtype: Any) -> Array:
     return (wide >= float(lowest)) & (wide <= float(limits.max))
 
 
-@lowering(aten.masked_fill.Tensor)
+@lowering(aten.masked_fill.Tensor, any_size=True)
 def masked_fill_with_tensor(x: Array, mask: Array, value: Array) -> Array:
     if x.dtype != jnp.bool_ and not jnp.can_cast(value.dtype, x.dtype):
         message = f"masked_fill: value cannot be converted to type {x.dtype} without overflow."
@@ -46,8 +55,8 @@ def masked_fill_with_tensor(x: Array, mask: Array, value: Array) -> Array:
 
 @lowering(aten.clamp, promote=EXACT)
 def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
-    x = x if low is None else jnp.maximum(x, low)
-    return x if high is None else jnp.minimum(x, high)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 @lowering(aten.heaviside)
@@ -67,10 +76,10 @@ _OF_COMMON_DTYPE: dict[Any, Callable[..., Array]] = {
     aten.le: jnp.less_equal,
     aten.gt: jnp.greater,
     aten.ge: jnp.greater_equal,
-    aten.maximum: jnp.maximum,
-    aten.minimum: jnp.minimum,
-    aten.clamp_min: jnp.maximum,
-    aten.clamp_max: jnp.minimum,
+    aten.maximum: maximum,
+    aten.minimum: minimum,
+    aten.clamp_min: maximum,
+    aten.clamp_max: minimum,
     aten.fmax: jnp.fmax,
     aten.fmin: jnp.fmin,
     aten.nextafter: jnp.nextafter,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hitorch._ops.arithmetic import lerp
+from hitorch._ops.comparisons import maximum
 from hitorch._ops.promotion import cast, widen
 from hitorch._ops.registry import aten, lowering
 
@@ -80,7 +81,7 @@ def adam(
             grad = _with_decay(grad, parameter, weight_decay)
         mean = lerp(mean, grad, cast(1 - beta1, grad.dtype))
         square = _times(beta2, square) + _times(1 - beta2, grad) * grad
-        peak = jnp.maximum(peak, square) if amsgrad and peak is not None else None
+        peak = maximum(peak, square) if amsgrad and peak is not None else None
         count = cast(counts[index], jnp.float64)
         spread = _times(lax.rsqrt(1 - beta2**count), lax.sqrt(square if peak is None else peak))
         change = _times(lr / (1 - beta1**count), mean) / (spread + cast(eps, grad.dtype))

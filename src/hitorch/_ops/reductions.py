@@ -1,5 +1,6 @@
 """Reductions."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from hitorch._ops.registry import aten, lowering
 
 Dims = int | Sequence[int] | None
 
+reduction = functools.partial(lowering, any_size=True)
+
 
 def _count(x: Array, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
@@ -23,27 +26,27 @@ def _squared_size(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
 
 
-@lowering(aten.sum)
+@reduction(aten.sum)
 def total(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
     return jnp.sum(widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.nansum)
+@reduction(aten.nansum)
 def nansum(x: Array, dim: Dims, keepdim: bool, *, out: ShapeDtypeStruct) -> Array:
     return total(jnp.where(jnp.isnan(x), 0, x), dim, keepdim, out=out)
 
 
-@lowering(aten.prod)
+@reduction(aten.prod)
 def product(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
     return jnp.prod(widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.mean)
+@reduction(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
     return quotient(total(x, dim, keepdim, out=out), _count(x, reduced_axes(dim, x.ndim)))
 
 
-@lowering(aten.var_mean.correction)
+@reduction(aten.var_mean.correction)
 def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
     x, axes = widen(x), reduced_axes(dim, x.ndim)
     count = _count(x, axes)
@@ -61,33 +64,44 @@ def var_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Ar
     return (variance, centre) if keepdim else (variance.squeeze(axes), centre.squeeze(axes))
 
 
-@lowering(aten.std_mean.correction)
+@reduction(aten.std_mean.correction)
 def std_mean(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> tuple[Array, Array]:
     variance, centre = var_mean(x, dim, correction=correction, keepdim=keepdim)
     return lax.sqrt(variance), centre
 
 
-@lowering(aten.var.correction)
+@reduction(aten.var.correction)
 def var(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> Array:
     return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@lowering(aten.std.correction)
+@reduction(aten.std.correction)
 def std(x: Array, dim: Dims, *, correction: Any, keepdim: bool) -> Array:
     return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@lowering(aten.amax, aten.max.default)
+def _extreme(
+    find: Callable[..., Array], x: Array, dim: Dims, keepdim: bool, **options: Any
+) -> Array:
+    """On the CPU, XLA's kernels for large maxima and minima pass over NaN."""
+    axes = reduced_axes(dim, x.ndim)
+    value = find(x, axes, keepdims=keepdim, **options)
+    if not is_floating(x.dtype):
+        return value
+    return jnp.where(jnp.any(jnp.isnan(x), axes, keepdims=keepdim), jnp.nan, value)
+
+
+@reduction(aten.amax, aten.max.default)
 def largest(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return jnp.max(x, reduced_axes(dim, x.ndim), keepdims=keepdim)
+    return _extreme(jnp.max, x, dim, keepdim)
 
 
-@lowering(aten.amin, aten.min.default)
+@reduction(aten.amin, aten.min.default)
 def smallest(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
-    return jnp.min(x, reduced_axes(dim, x.ndim), keepdims=keepdim)
+    return _extreme(jnp.min, x, dim, keepdim)
 
 
-@lowering(aten.aminmax, aten._aminmax)
+@reduction(aten.aminmax, aten._aminmax)
 def extremes(x: Array, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
     return smallest(x, dim, keepdim), largest(x, dim, keepdim)
 
@@ -96,22 +110,22 @@ def _position(find: Callable[..., Array], x: Array, dim: int | None, keepdim: bo
     return find(x, dim if x.ndim else None, keepdims=keepdim)
 
 
-@lowering(aten.argmax)
+@reduction(aten.argmax)
 def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
     return _position(jnp.argmax, x, dim, keepdim)
 
 
-@lowering(aten.argmin)
+@reduction(aten.argmin)
 def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
     return _position(jnp.argmin, x, dim, keepdim)
 
 
-@lowering(aten.max.dim)
+@reduction(aten.max.dim)
 def largest_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return largest(x, dim, keepdim), argmax(x, dim, keepdim)
 
 
-@lowering(aten.min.dim)
+@reduction(aten.min.dim)
 def smallest_with_index(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return smallest(x, dim, keepdim), argmin(x, dim, keepdim)
 
@@ -121,22 +135,22 @@ def _logical_axes(dim: Dims, ndim: int) -> tuple[int, ...]:
     return () if isinstance(dim, Sequence) and not dim else reduced_axes(dim, ndim)
 
 
-@lowering(aten.any, aten._is_any_true)
+@reduction(aten.any, aten._is_any_true)
 def any_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.any(cast(x, bool), _logical_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.all, aten._is_all_true)
+@reduction(aten.all, aten._is_all_true)
 def all_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.all(cast(x, bool), _logical_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.count_nonzero)
+@reduction(aten.count_nonzero)
 def count_nonzero(x: Array, dim: Dims) -> Array:
     return jnp.sum(cast(x, bool), reduced_axes(dim, x.ndim))
 
 
-@lowering(aten.logsumexp)
+@reduction(aten.logsumexp)
 def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ShapeDtypeStruct) -> Array:
     x, axes = widen(cast(x, out.dtype)), reduced_axes(dim, x.ndim)
     peak = lax.stop_gradient(jnp.max(x.real, axes, keepdims=True, initial=-jnp.inf))
@@ -144,15 +158,15 @@ def logsumexp(x: Array, dim: Dims, keepdim: bool, *, out: ShapeDtypeStruct) -> A
     return (lax.log(jnp.sum(lax.exp(x - peak), axes, keepdims=True)) + peak).reshape(out.shape)
 
 
-@lowering(aten.linalg_vector_norm, static=["ord"])
+@reduction(aten.linalg_vector_norm, static=["ord"])
 def vector_norm(x: Array, order: float, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
     x, axes = widen(x if dtype is None else cast(x, dtype)), reduced_axes(dim, x.ndim)
     if order == 0:
         return jnp.sum(x != 0, axes, keepdims=keepdim)
     if order == math.inf:
-        return jnp.max(jnp.abs(x), axes, keepdims=keepdim, initial=0)
+        return _extreme(jnp.max, jnp.abs(x), dim, keepdim, initial=0)
     if order == -math.inf:
-        return jnp.min(jnp.abs(x), axes, keepdims=keepdim, initial=math.inf)
+        return _extreme(jnp.min, jnp.abs(x), dim, keepdim, initial=math.inf)
     if order == 1 or _count(x, axes) == 1:
         return jnp.sum(jnp.abs(x), axes, keepdims=keepdim)
     if order == 2:
@@ -160,20 +174,20 @@ def vector_norm(x: Array, order: float, dim: Dims, keepdim: bool, *, dtype: Any)
     return jnp.sum(jnp.abs(x) ** float(order), axes, keepdims=keepdim) ** (1 / order)
 
 
-@lowering(aten.norm, static=["p"])
+@reduction(aten.norm, static=["p"])
 def norm(
     x: Array, order: float | None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Array:
     return vector_norm(x, 2 if order is None else order, dim, keepdim, dtype=dtype)
 
 
-@lowering(aten.linalg__powsum, static=["ord"])
+@reduction(aten.linalg__powsum, static=["ord"])
 def power_sum(x: Array, order: float, dim: Dims, keepdim: bool, *, dtype: Any) -> Array:
     sizes = jnp.abs(widen(x if dtype is None else cast(x, dtype)))
     return jnp.sum(sizes**order, reduced_axes(dim, x.ndim), keepdims=keepdim)
 
 
-@lowering(aten.hash_tensor)
+@reduction(aten.hash_tensor)
 def xor_of_bits(x: Array, dim: Dims, *, keepdim: bool, mode: int, out: ShapeDtypeStruct) -> Array:
     wide = cast(x, jnp.float64 if is_floating(x.dtype) else jnp.int64)
     bits = lax.bitcast_convert_type(wide, jnp.uint64)

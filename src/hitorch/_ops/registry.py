@@ -65,6 +65,9 @@ class Lowering:
     # False where the CPU kernel accepts neither zeros nor ones as data, so that it cannot be
     # asked about the arguments.
     probe: bool = True
+    # The CPU kernel accepts the same arguments whatever the sizes of the tensors, so that it can be
+    # asked about small ones. Pointwise operators count as such without saying so.
+    any_size: bool = False
     # The function takes and returns device tensors, like torch's decompositions.
     on_tensors: bool = False
 

@@ -10,29 +10,30 @@ from hitorch._ops.promotion import cast, is_complex, widen
 from hitorch._ops.registry import aten, lowering
 
 
-@lowering(aten.cumsum)
+@lowering(aten.cumsum, any_size=True)
 def cumsum(x: Array, dim: int, *, out: ShapeDtypeStruct) -> Array:
     return lax.cumsum(widen(cast(x, out.dtype)), dim % x.ndim) if x.ndim else x
 
 
-@lowering(aten.cumprod)
+@lowering(aten.cumprod, any_size=True)
 def cumprod(x: Array, dim: int, *, out: ShapeDtypeStruct) -> Array:
     return lax.cumprod(widen(cast(x, out.dtype)), dim % x.ndim) if x.ndim else x
 
 
-@lowering(aten.logcumsumexp, aten._logcumsumexp)
+@lowering(aten.logcumsumexp, aten._logcumsumexp, any_size=True)
 def logcumsumexp(x: Array, dim: int) -> Array:
     if not x.ndim:
         return x
+    # The CPU accumulates in double precision, and the gradient magnifies any error in the result.
     if not is_complex(x.dtype):
-        return lax.cumlogsumexp(widen(x), dim % x.ndim)
+        return lax.cumlogsumexp(cast(x, jnp.float64), dim % x.ndim)
 
     # Which turn the phase is on depends on the order of the terms, so keep to PyTorch's.
     def accumulate(total: Array, term: Array) -> tuple[Array, Array]:
         total = logaddexp(term, total)
         return total, total
 
-    terms = jnp.moveaxis(x, dim, 0)
+    terms = jnp.moveaxis(cast(x, jnp.complex128), dim, 0)
     totals = lax.scan(accumulate, jnp.full_like(terms[0], -jnp.inf), terms)[1]
     return jnp.moveaxis(totals, 0, dim)
 
@@ -47,11 +48,11 @@ def _running_extreme(scan: Callable[..., Array], x: Array, dim: int) -> tuple[Ar
     return values, lax.cummax(jnp.where((x == values) | jnp.isnan(x), positions, 0), axis)
 
 
-@lowering(aten.cummax.default)
+@lowering(aten.cummax.default, any_size=True)
 def cummax(x: Array, dim: int) -> tuple[Array, Array]:
     return _running_extreme(lax.cummax, x, dim)
 
 
-@lowering(aten.cummin.default)
+@lowering(aten.cummin.default, any_size=True)
 def cummin(x: Array, dim: int) -> tuple[Array, Array]:
     return _running_extreme(lax.cummin, x, dim)

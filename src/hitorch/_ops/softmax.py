@@ -19,13 +19,13 @@ def _below_peak(x: Array, dim: int) -> Array:
     return x - lax.stop_gradient(jnp.max(x, reduced_axes(dim, x.ndim), keepdims=True))
 
 
-@lowering(aten._softmax)
+@lowering(aten._softmax, any_size=True)
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     weights = lax.exp(_below_peak(x, dim))
     return weights / _sum_along(weights, dim)
 
 
-@lowering(aten._safe_softmax)
+@lowering(aten._safe_softmax, any_size=True)
 def safe_softmax(x: Array, dim: int, dtype: Any) -> Array:
     """A row that is masked throughout gives zeros, not NaN."""
     is_masked = jnp.all(x == -jnp.inf, reduced_axes(dim, x.ndim), keepdims=True)
@@ -33,19 +33,19 @@ def safe_softmax(x: Array, dim: int, dtype: Any) -> Array:
     return jnp.where(is_masked, 0, softmax(x, dim))
 
 
-@lowering(aten._log_softmax)
+@lowering(aten._log_softmax, any_size=True)
 def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     shifted = _below_peak(x, dim)
     return shifted - lax.log(_sum_along(lax.exp(shifted), dim))
 
 
-@lowering(aten._softmax_backward_data)
+@lowering(aten._softmax_backward_data, any_size=True)
 def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad, y = widen(grad), widen(y)
     return y * (grad - _sum_along(grad * y, dim))
 
 
-@lowering(aten._log_softmax_backward_data)
+@lowering(aten._log_softmax_backward_data, any_size=True)
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> Array:
     grad = widen(grad)
     return grad - lax.exp(widen(y)) * _sum_along(grad, dim)
