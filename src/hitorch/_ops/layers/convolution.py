@@ -1,5 +1,6 @@
 """Convolution: direct, transposed and grouped, and its gradients."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -95,18 +96,29 @@ def _transposed(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Ar
 
 def _weight_gradient(x: Array, grad: Array, geometry: _Geometry, shape: Ints) -> Array:
     """Of a direct convolution: `grad` slides over `x`, and the batch is what is summed."""
-    channels_first = (1, 0, *range(2, x.ndim))
-    return _correlate(
-        x,
-        grad,
-        shape,
-        geometry.padding,
+    groups, swapped = geometry.groups, (1, 0, *range(2, x.ndim))
+    correlate = functools.partial(
+        _correlate,
+        window=grad,
+        shape=shape,
+        before=geometry.padding,
         stride=geometry.dilation,
         x_dilation=[1] * (x.ndim - 2),
         window_dilation=geometry.stride,
-        dimension_numbers=lax.ConvDimensionNumbers(channels_first, channels_first, channels_first),
-        batch_group_count=geometry.groups,
+        dimension_numbers=lax.ConvDimensionNumbers(swapped, swapped, swapped),
     )
+
+    def grouped_by_batch(x: Array) -> Array:
+        return correlate(x, batch_group_count=groups)
+
+    def grouped_by_feature(x: Array) -> Array:
+        """XLA's CPU backend has a fast kernel for this form alone."""
+        stacked = x.reshape(len(x), groups, -1, *x.shape[2:]).swapaxes(0, 1)
+        return correlate(stacked.reshape(-1, *stacked.shape[2:]), feature_group_count=groups)
+
+    if groups in (1, x.shape[1]):
+        return grouped_by_batch(x)
+    return lax.platform_dependent(x, cpu=grouped_by_feature, default=grouped_by_batch)
 
 
 def _convolution_meta(
@@ -115,8 +127,8 @@ def _convolution_meta(
     transposed, groups = options[3], options[5]
     shape = aten.convolution(x, weight, bias, *options[:6]).shape
     require(
-        x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype),
-        "convolution: the input, the weight and the bias must have one dtype.",
+        x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype) and not x.is_complex(),
+        "convolution: the input, the weight and the bias must have one real dtype.",
     )
     require(
         x.dim() == weight.dim()

@@ -16,6 +16,8 @@ from hitorch._ops.layers.spatial import Ints, along, pull_back
 from hitorch._ops.promotion import is_floating, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
 
+_MOST_UNROLLED_TAPS = 4
+
 
 class _Axis(NamedTuple):
     size: int
@@ -95,15 +97,16 @@ def _antialiased_taps(radius: int, profile: Callable[[Any], Any], axis: _Axis) -
 
 
 def _weighted_sum(x: Array, axis: int, taps: _Taps) -> Array:
-    shape = taps.weights.shape + (1,) * (x.ndim - axis - 1)
-    weights = taps.weights.astype(x.dtype).reshape(shape)
-    values = jnp.take(x, taps.positions, axis, mode="clip")
-    if taps.is_ragged:
-        return jnp.sum(jnp.where(weights != 0, values, 0) * weights, axis + 1, x.dtype)
-    terms = [
-        jnp.take(x, positions, axis, mode="clip") * along(column.astype(x.dtype), axis, x.ndim)
-        for positions, column in zip(taps.positions.T, taps.weights.T, strict=True)
-    ]
+    def weighted(positions: np.ndarray, weights: np.ndarray) -> Array:
+        values = jnp.take(x, positions, axis, mode="clip")
+        values = jnp.where(weights != 0, values, 0) if taps.is_ragged else values
+        return values * weights.astype(x.dtype)
+
+    if taps.weights.shape[1] > _MOST_UNROLLED_TAPS:
+        shape = taps.weights.shape + (1,) * (x.ndim - axis - 1)
+        return jnp.sum(weighted(taps.positions, taps.weights.reshape(shape)), axis + 1, x.dtype)
+    columns = zip(taps.positions.T, taps.weights.T, strict=True)
+    terms = (weighted(positions, along(weights, axis, x.ndim)) for positions, weights in columns)
     return functools.reduce(jnp.add, terms)
 
 
@@ -121,29 +124,48 @@ def _weighted_bytes(x: Array, axis: int, taps: _Taps) -> Array:
 TapsFor = Callable[[_Axis], _Taps | None]
 
 
+def _axes(shape: Ints, sizes: Ints, factors: Any, align_corners: bool, real: Any) -> list[Any]:
+    """Pairs of a position and an `_Axis`, from the last axis to the first."""
+    triples = enumerate(zip(shape[2:], sizes, factors, strict=True), 2)
+    return [(n, _Axis(*triple, align_corners, real)) for n, triple in triples][::-1]
+
+
 def _interpolate(
-    taps_for: TapsFor, x: Array, sizes: Ints, align_corners: bool, *factors: Any, skip_equal: bool
+    taps_for: TapsFor, x: Array, sizes: Ints, align_corners: bool, *factors: float | None
 ) -> Array:
     is_bytes = not is_floating(x.dtype)
     real = np.float64 if is_bytes else math_dtype(x.dtype).type
     x = widen(x)
-    for n in reversed(range(len(sizes))):
-        axis = _Axis(x.shape[2 + n], sizes[n], factors[n], align_corners, real)
-        if axis.size == axis.count and (skip_equal or is_bytes):
-            continue
-        if (taps := taps_for(axis)) is not None:
-            x = (_weighted_bytes if is_bytes else _weighted_sum)(x, 2 + n, taps)
+    for n, axis in _axes(x.shape, sizes, factors, align_corners, real):
+        taps = taps_for(axis)
+        if taps is not None and not (axis.size == axis.count and (taps.is_ragged or is_bytes)):
+            x = (_weighted_bytes if is_bytes else _weighted_sum)(x, n, taps)
     return x
 
 
+def _inverted(taps: _Taps, size: int) -> _Taps:
+    """For each input, the outputs that read it. With these a gradient needs no scatter."""
+    order = np.argsort(taps.positions, axis=None, kind="stable")
+    order = order[taps.weights.ravel()[order] != 0]
+    inputs = taps.positions.ravel()[order]
+    places = np.arange(len(order)) - np.searchsorted(inputs, inputs)
+    shape = size, places.max(initial=0) + 1
+    positions, weights = np.zeros(shape, np.int32), np.zeros(shape, taps.weights.dtype)
+    positions[inputs, places] = order // taps.positions.shape[1]
+    weights[inputs, places] = taps.weights.ravel()[order]
+    return _Taps(positions, weights, is_ragged=True)
+
+
 def _interpolate_backward(
-    taps_for: TapsFor, grad: Array, sizes: Ints, shape: Ints, *options: Any
+    taps_for: TapsFor, grad: Array, sizes: Ints, shape: Ints, align_corners: bool, *factors: Any
 ) -> Array:
-    if grad.shape == tuple(shape):
+    if taps_for is _cubic_taps and grad.shape == tuple(shape):
         return grad
-    return pull_back(
-        lambda x: _interpolate(taps_for, x, sizes, *options, skip_equal=False), shape, grad
-    )
+    grad = widen(grad)
+    for n, axis in reversed(_axes(shape, sizes, factors, align_corners, grad.dtype.type)):
+        if (taps := taps_for(axis)) is not None:
+            grad = _weighted_sum(grad, n, _inverted(taps, axis.size))
+    return grad
 
 
 def _nearest_positions(axis: _Axis, centred: bool, by_table: bool) -> np.ndarray:
@@ -209,6 +231,6 @@ for _name, _taps_for in _TAPS.items():
     if hasattr(aten, _name):  # Lanczos is recent
         _register(
             _name,
-            functools.partial(_interpolate, _taps_for, skip_equal=_name.endswith("_aa")),
+            functools.partial(_interpolate, _taps_for),
             functools.partial(_interpolate_backward, _taps_for),
         )

@@ -15,12 +15,14 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.checks import checked_index
-from hitorch._ops.layers.spatial import Ints, per_axis
+from hitorch._ops.layers.spatial import Ints, along, per_axis
 from hitorch._ops.layers.windows import adaptive_windows, window_padding
 from hitorch._ops.promotion import is_floating, widen
 from hitorch._ops.registry import aten, lowering
 
 Candidate = tuple[Array, Array]
+
+_MOST_UNROLLED_PLACES = 27
 
 
 def _better(first: Candidate, second: Candidate) -> Candidate:
@@ -125,6 +127,36 @@ def max_pool_backward(rank: int, grad: Array, x: ShapeDtypeStruct, *rest: Any) -
     return summed.reshape(x.shape)
 
 
+def _spread_over_windows(grad: Array, at: Array, shape: Ints, geometry: Sequence[Ints]) -> Array:
+    """`max_pool_backward` as a sum of padded arrays, one for each place in the window."""
+    window, stride, padding, dilation = geometry
+    rank, grad = len(window), widen(grad)
+    total = jnp.zeros(shape, grad.dtype)
+    for place in np.ndindex(*window):
+        index: Any = 0
+        pads = [(0, 0, 0)] * (len(shape) - rank)
+        for axis in range(-rank, 0):
+            first, count = place[axis] * dilation[axis] - padding[axis], grad.shape[axis]
+            index = index * shape[axis] + along(
+                first + jnp.arange(count) * stride[axis], axis, rank
+            )
+            pads.append(
+                (first, shape[axis] - first - (count - 1) * stride[axis] - 1, stride[axis] - 1)
+            )
+        total += lax.pad(jnp.where(at == index, grad, 0), np.zeros((), grad.dtype), pads)
+    return total
+
+
+def regular_max_pool_backward(
+    rank: int, grad: Array, x: ShapeDtypeStruct, window: Ints, stride: Ints, *rest: Any
+) -> Array:
+    geometry = [per_axis(each, rank) for each in (window, stride or window, *rest[:2])]
+    # A TPU scatters one element at a time.
+    if jax.default_backend() == "tpu" and math.prod(geometry[0]) <= _MOST_UNROLLED_PLACES:
+        return _spread_over_windows(grad, rest[-1], x.shape, geometry)
+    return max_pool_backward(rank, grad, x, rest[-1])
+
+
 def max_unpool(rank: int, x: Array, indices: Array, *_: Any, out: ShapeDtypeStruct) -> Array:
     area = math.prod(out.shape[-rank:])
     indices = checked_index(indices, area, f"max_unpool{rank}d", RuntimeError)
@@ -138,13 +170,13 @@ def max_unpool(rank: int, x: Array, indices: Array, *_: Any, out: ShapeDtypeStru
 
 
 for _rank in (2, 3):
-    for _name, _fn in (
-        (f"max_pool{_rank}d_with_indices", max_pool),
-        (f"adaptive_max_pool{_rank}d", adaptive_max_pool),
-        (f"fractional_max_pool{_rank}d", fractional_max_pool),
+    for _name, _forward, _backward in (
+        (f"max_pool{_rank}d_with_indices", max_pool, regular_max_pool_backward),
+        (f"adaptive_max_pool{_rank}d", adaptive_max_pool, max_pool_backward),
+        (f"fractional_max_pool{_rank}d", fractional_max_pool, max_pool_backward),
     ):
-        lowering(getattr(aten, _name).default)(functools.partial(_fn, _rank))
+        lowering(getattr(aten, _name).default)(functools.partial(_forward, _rank))
         lowering(getattr(aten, f"{_name}_backward").default, unread=["self"])(
-            functools.partial(max_pool_backward, _rank)
+            functools.partial(_backward, _rank)
         )
     lowering(getattr(aten, f"max_unpool{_rank}d").default)(functools.partial(max_unpool, _rank))

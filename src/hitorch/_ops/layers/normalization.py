@@ -18,9 +18,15 @@ _RUNNING = ["running_mean", "running_var"]
 
 
 def _moments(x: Array, axes: Ints) -> tuple[Array, Array]:
-    """Two passes, since the mean of squares loses a variance that is small beside the mean."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean, jnp.mean(jnp.square(x - mean), axes, keepdims=True)
+    """Two passes, since the mean of squares loses a variance that is small beside the mean.
+
+    The second also corrects the mean, whose rounding error would be all that is left of a
+    constant input, and would be scaled up.
+    """
+    rough = jnp.mean(x, axes, keepdims=True)
+    error = jnp.mean(x - rough, axes, keepdims=True)
+    variance = jnp.mean(jnp.square(x - rough), axes, keepdims=True) - error**2
+    return jnp.where(jnp.isinf(rough), rough, rough + error), jnp.maximum(variance, 0)
 
 
 def _affine(x: Array, weight: Optional, bias: Optional = None) -> Array:

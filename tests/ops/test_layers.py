@@ -1,0 +1,204 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_cpu, assert_raises_like_cpu, count_compilations, ramp, rand
+from torch import nn
+from torch.nn.utils import rnn
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+NAN, INF = torch.nan, torch.inf
+
+
+def with_gradients(fn, *tensors):
+    """A program that gives the results of `fn`, and the gradients of the first."""
+
+    def program(device):
+        placed = [t.to(device, copy=True).requires_grad_(t.is_floating_point()) for t in tensors]
+        results = fn(*placed)
+        first = results[0] if isinstance(results, tuple) else results
+        weights = rand(*first.shape, seed=9).to(first)
+        return results, torch.autograd.grad(first, [t for t in placed if t.requires_grad], weights)
+
+    return program
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_convolution_double_backward(transposed):
+    def penalty(x, weight):
+        convolve = F.conv_transpose2d if transposed else F.conv2d
+        y = convolve(x, weight, stride=2, padding=1, dilation=(1, 2), groups=2)
+        grads = torch.autograd.grad((y * y).mean(), (x, weight), create_graph=True)
+        return torch.cat([each.flatten() for each in grads])
+
+    assert_matches_cpu(with_gradients(penalty, rand(2, 4, 5, 6), rand(4, 2, 2, 3)), **CLOSE)
+
+
+def test_output_padding_beyond_the_stride():
+    def layer(x, weight):
+        return F.conv_transpose1d(x, weight, padding=4, output_padding=2, dilation=3)
+
+    assert_matches_cpu(with_gradients(layer, rand(2, 2, 6), rand(2, 3, 2)), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.Conv2d(4, 2, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Upsample(7)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_channels_last_is_kept_and_empty_batches_pass(layer):
+    def program(device):
+        placed = copy.deepcopy(layer).to(device)
+        y = placed(rand(2, 4, 5, 5).to(device, memory_format=torch.channels_last))
+        empty = placed(rand(0, 4, 5, 5).to(device).requires_grad_())
+        empty.sum().backward()
+        return y, y.stride(), empty, list(placed.buffers()), [p.grad for p in placed.parameters()]
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+def test_cumulative_batch_norm_compiles_once():
+    def program(device):
+        layer, x = nn.BatchNorm1d(3, momentum=None).to(device), (rand(6, 3) + 100).to(device)
+        for _ in range(2):
+            layer(x)
+        with count_compilations() as compiled:
+            layer(x)
+        return len(compiled), list(layer.buffers()), layer.eval()(x)
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, weight: F.layer_norm(x, [4], weight),
+        lambda x, weight: F.group_norm(x, 2, weight, weight),
+        lambda x, weight: F.batch_norm(x, None, None, weight, training=True),
+    ],
+)
+def test_bfloat16_input_with_float32_parameters(norm):
+    assert_matches_cpu(
+        with_gradients(norm, rand(3, 4, 4).bfloat16(), rand(4)), atol=2e-2, rtol=2e-2
+    )
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+        lambda x: F.adaptive_max_pool2d(x, (3, 2), return_indices=True),
+        lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
+    ],
+)
+def test_pooling_ties_and_non_finite_values(pool):
+    x = torch.tensor([[-INF, -INF, 1, 1, 0], [-INF, -INF, 1, 0, 0], [2, 2, 0, 0, NAN], [NAN] * 5])
+    assert_matches_cpu(with_gradients(pool, x[None, None]))
+
+
+def test_ignored_targets_hide_infinite_inputs():
+    x = torch.tensor([[-INF, -INF], [-1.0, -INF]])
+    assert_matches_cpu(with_gradients(F.nll_loss, x, torch.tensor([-100, 0])))
+    assert_matches_cpu(with_gradients(F.nll_loss, x, torch.tensor([-100, -100])))
+
+
+@pytest.mark.parametrize(
+    ("loss", "x", "target"),
+    [
+        (F.cross_entropy, rand(2, 3), [0, 3]),
+        (F.cross_entropy, rand(1, 3, 2), [[0, -1]]),
+        (F.multi_margin_loss, rand(2, 3), [0, 3]),
+        (F.multilabel_margin_loss, rand(1, 2), [[2, -1]]),
+        (F.binary_cross_entropy, torch.tensor([1.5]), [1.0]),
+        (F.binary_cross_entropy, torch.tensor([0.5]), [2.0]),
+        (lambda x, at: F.max_unpool1d(x, at, 2), rand(1, 2), [[0, 4]]),
+        (lambda x, target: F.ctc_loss(x, target, [5], [1]), rand(4, 1, 3), [[1]]),
+        (lambda x, target: F.ctc_loss(x, target, [4], [2]), rand(4, 1, 3), [[1]]),
+    ],
+)
+def test_values_out_of_range(loss, x, target):
+    assert_raises_like_cpu(lambda device: loss(x.to(device), torch.tensor(target).to(device)).cpu())
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_ctc_with_repeated_empty_and_impossible_targets(zero_infinity):
+    def loss(log_probs, targets):
+        lengths = [5, 2, 4, 0, 5], [3, 2, 0, 0, 6]
+        return F.ctc_loss(log_probs, targets, *lengths, 1, "none", zero_infinity)
+
+    targets = torch.tensor([2, 2, 0, 3, 3, 0, 2, 0, 2, 0, 2])
+    assert_matches_cpu(with_gradients(loss, rand(5, 5, 4).log_softmax(2), targets), **CLOSE)
+
+
+def test_ctc_compiles_nothing_for_new_lengths():
+    x, targets = rand(5, 2, 4).to("jax"), torch.tensor([[1, 2], [3, 1]], device="jax")
+    F.ctc_loss(x, targets, [5, 4], [2, 1])
+    with count_compilations() as compiled:
+        F.ctc_loss(x, targets, [3, 5], [1, 1])
+    assert not compiled
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("kind", "options"), [(nn.LSTM, {"proj_size": 2}), (nn.GRU, {"bidirectional": True})]
+)
+def test_packed_sequences(kind, options):
+    def program(device):
+        layer, x = kind(2, 3, **options).to(device), rand(3, 2, 2).to(device).requires_grad_()
+        packed, state = layer(rnn.pack_padded_sequence(x, [1, 3], enforce_sorted=False))
+        padded, lengths = rnn.pad_packed_sequence(packed)
+        return padded, lengths, state, torch.autograd.grad(padded.sum(), [x, *layer.parameters()])
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("antialias", [False, True])
+def test_resizing_bytes(mode, antialias):
+    image = (ramp(1, 3, 9, 7) * 37 % 256).byte()
+    assert_matches_cpu(
+        lambda device: F.interpolate(image.to(device), (4, 10), mode=mode, antialias=antialias)
+    )
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
+def test_grid_sample_at_the_edges(padding_mode):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, padding_mode=padding_mode, align_corners=True)
+
+    points = torch.tensor([-3.5, -1, 0, 1, 1.25, 3])
+    grid = torch.cartesian_prod(points, points)[None, None]
+    assert_matches_cpu(with_gradients(sample, rand(1, 2, 3, 5), grid), **CLOSE)
+
+
+def test_weight_norm():
+    def program(device):
+        layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2), dim=2).to(device)
+        return layer.weight, torch.autograd.grad(layer.weight.sum(), [*layer.parameters()][1:])
+
+    assert_matches_cpu(program, **CLOSE)
+
+
+def test_normalizing_constant_rows():
+    x = rand(6, 1).expand(6, 77) * 10
+    assert_matches_cpu(lambda device: F.layer_norm(x.to(device), [77], eps=1e-12))
+
+
+def test_max_pool_gradient_as_a_tpu_computes_it(monkeypatch):
+    def pool(x):
+        return F.max_pool2d(x, (3, 2), (2, 3), 1, (1, 2), ceil_mode=True)
+
+    monkeypatch.setattr("jax.default_backend", lambda: "tpu")
+    assert_matches_cpu(with_gradients(pool, rand(2, 3, 8, 11).round()))
+
+
+@pytest.mark.parametrize(
+    ("mode", "antialias", "factor"),
+    [("bicubic", True, (0.3, 1.05)), ("bicubic", False, 1.05), ("bilinear", False, (0.2, 7))],
+)
+def test_interpolation_by_fractional_factors(mode, antialias, factor):
+    def resize(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode, antialias=antialias)
+
+    assert_matches_cpu(with_gradients(resize, rand(1, 2, 13, 6)), **CLOSE)
