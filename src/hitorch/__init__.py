@@ -1,15 +1,25 @@
 """Run PyTorch on JAX/XLA. Importing this package adds the PyTorch device `jax`."""
 
-from hitorch import _compat  # noqa: F401  (first, as it refuses unsupported versions)
-
-# isort: split
-from hitorch import debug
+from hitorch import _compat, debug  # noqa: F401  (`_compat` refuses unsupported versions)
 from hitorch._custom import register_lowering
 from hitorch._device.install import install as _install
-from hitorch._errors import FallbackWarning, TraceError, UnsupportedOperator
+from hitorch._errors import FallbackWarning, RecompilationWarning, TraceError, UnsupportedOperator
+from hitorch._jit.api import jit
+from hitorch._jit.disk_cache import enable_compilation_cache
+from hitorch._jit.placement import device_put
 
 __version__ = "0.1.0"
 
-__all__ = ["FallbackWarning", "TraceError", "UnsupportedOperator", "debug", "register_lowering"]
+__all__ = [
+    "FallbackWarning",
+    "RecompilationWarning",
+    "TraceError",
+    "UnsupportedOperator",
+    "debug",
+    "device_put",
+    "enable_compilation_cache",
+    "jit",
+    "register_lowering",
+]
 
 _install()

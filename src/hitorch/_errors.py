@@ -17,3 +17,9 @@ class FallbackWarning(UserWarning):
     """An operator without a lowering ran on the CPU."""
 
     __module__ = "hitorch"
+
+
+class RecompilationWarning(UserWarning):
+    """A function keeps compiling again."""
+
+    __module__ = "hitorch"

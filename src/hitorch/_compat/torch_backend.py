@@ -61,6 +61,11 @@ def replace_storage(old: Any, new: Any) -> bool:
     return True
 
 
+def generator_identity(generator: Any) -> int:
+    """One generator may have several Python objects."""
+    return generator._cdata
+
+
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)

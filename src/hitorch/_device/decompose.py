@@ -33,7 +33,7 @@ class _DecompositionTrace(Trace):
     def host_tensor(self, tensor: torch.Tensor) -> Any:
         return host.to_numpy(tensor)
 
-    def random_word(self, generator: torch.Generator | None) -> Any:
+    def random_word(self, generator: torch.Generator) -> Any:
         if self._key is None:
             raise UnsupportedOperator(f"{self._op} is not known to draw random numbers")
         self._draws += 1

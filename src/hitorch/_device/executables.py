@@ -54,9 +54,10 @@ class Executable:
             self._failures = checks.failures
             return [*outputs, checks.first_failure()]
 
+        self._jitted = jax.jit(operator, keep_unused=True)
         structs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in examples]
         with lowering_scope(), outside_jax_traces():
-            lowered = jax.jit(operator, keep_unused=True).lower(*structs)
+            lowered = self._jitted.lower(*structs)
             identity = lowered.as_text() + str(lowered.out_tree)
             digest = hashlib.sha256(identity.encode()).digest()
             compiled = _by_program.get(digest)
@@ -69,11 +70,16 @@ class Executable:
         self._takes_host_values = not all(isinstance(each, jax.Array) for each in examples)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        if self._takes_host_values:
-            with jax.enable_x64(True):
+        try:
+            if self._takes_host_values:
+                with jax.enable_x64(True):
+                    outputs = self._compiled(*inputs)
+            else:
                 outputs = self._compiled(*inputs)
-        else:
-            outputs = self._compiled(*inputs)
+        except ValueError:
+            # An input is sharded or laid out otherwise, which `jax.jit` compiles for.
+            with lowering_scope(), outside_jax_traces():
+                outputs = self._jitted(*inputs)
         failed = outputs.pop()
         if failed is not None and (index := int(np.asarray(failed))) >= 0:
             raise self._failures[index].exception()

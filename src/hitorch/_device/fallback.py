@@ -9,7 +9,7 @@ import torch
 from hitorch._compat.torch_dispatch import OpOverload, schema_of, unobserved
 from hitorch._config import cpu_fallback_allowed
 from hitorch._device.inference import call_by_name, leaves, map_leaves, numbers_to_tensors
-from hitorch._device.random import DeviceGenerator, next_word
+from hitorch._device.random import DeviceGenerator, next_word, own_generator
 from hitorch._device.schemas import bind_arguments, is_written
 from hitorch._device.signature import mixed_devices
 from hitorch._device.tensors import DEVICE, on_device
@@ -105,9 +105,9 @@ def _to_cpu(op: OpOverload, name: str, argument: Any) -> Any:
 
 def _call_seeded(op: OpOverload, arguments: dict[str, Any]) -> Any:
     """A random operator draws from the device's stream, and leaves the CPU's alone."""
-    generator = arguments.get("generator")
-    on_cpu_stream = generator is not None and not isinstance(generator, DeviceGenerator)
-    if torch.Tag.nondeterministic_seeded not in op.tags or on_cpu_stream:
+    generator = own_generator(arguments.get("generator"))
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    if not draws or not isinstance(generator, DeviceGenerator):
         return call_by_name(op, op, arguments)
     seed = int(next_word(generator))
     if "generator" in arguments:

@@ -7,6 +7,7 @@ takes the first of its words as an argument, and so draws exactly what eager cod
 import secrets
 import struct
 import threading
+import weakref
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from hitorch._compat.torch_backend import NativeGenerator
+from hitorch._compat.torch_backend import NativeGenerator, generator_identity
 from hitorch._compat.torch_dispatch import unobserved
 from hitorch._device.tensors import DEVICE, DEVICE_TYPE, require_first_device
 from hitorch._device.tracing import ACTIVE
@@ -28,6 +29,16 @@ def first_word(seed: int) -> int:
     return int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
 
 
+_BY_IDENTITY: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def own_generator(generator: torch.Generator | None) -> torch.Generator:
+    """The dispatcher hands a kernel a new, plain Python object for the caller's generator."""
+    if generator is None:
+        return DEFAULT_GENERATOR
+    return _BY_IDENTITY.get(generator_identity(generator), generator)
+
+
 class DeviceGenerator(NativeGenerator):
     """What `torch.Generator(device="jax")` returns. To C++ it is a CPU generator."""
 
@@ -36,7 +47,9 @@ class DeviceGenerator(NativeGenerator):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        _BY_IDENTITY[generator_identity(self)] = self
         self.restore(super().initial_seed(), 0)
+        self._move_to(self.initial_seed(), 0)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -47,10 +60,13 @@ class DeviceGenerator(NativeGenerator):
             super().manual_seed(seed)
             self._first_word, self.draws = first_word(seed), draws
 
+    def next_word(self) -> int:
+        return (self._first_word + self.draws) % WORD_RANGE
+
     def take_words(self, count: int) -> int:
         """Reserve `count` consecutive words, and return the first."""
         with self._lock:
-            word = (self._first_word + self.draws) % WORD_RANGE
+            word = self.next_word()
             self.draws += count
         return word
 
@@ -108,15 +124,18 @@ class DeviceGenerator(NativeGenerator):
 DEFAULT_GENERATOR = DeviceGenerator().manual_seed(torch.initial_seed())
 
 
-def word_from_cpu_generator(generator: torch.Generator) -> torch.Tensor:
-    return torch.randint(-(1 << 63), (1 << 63) - 1, (), generator=generator, device="cpu")
+def word_from_cpu_generator(
+    generator: torch.Generator, run: Any = lambda op, args, kwargs: op(*args, **kwargs)
+) -> torch.Tensor:
+    bounds = -(1 << 63), (1 << 63) - 1, []
+    options = {"generator": generator, "device": torch.device("cpu")}
+    return run(torch.ops.aten.randint.low_generator, bounds, options)
 
 
 def next_word(generator: torch.Generator | None) -> Any:
+    generator = own_generator(generator)
     if ACTIVE.trace is not None:
         return ACTIVE.trace.random_word(generator)
-    if generator is None:
-        generator = DEFAULT_GENERATOR
     if isinstance(generator, DeviceGenerator):
         return np.asarray(generator.take_words(1), np.uint64)
     return word_from_cpu_generator(generator).numpy().view(np.uint64)

@@ -115,9 +115,9 @@ def concrete_array(buffer: Buffer) -> jax.Array:
     with WRITE_LOCK:
         if buffer.trace is not None:
             raise TraceError(
-                "This tensor has no value: it was made while a function was being compiled, and "
-                "that compilation failed, only traced shapes, or belongs to another thread. "
-                "Return the tensor from the compiled function in place of storing it."
+                "This tensor has no value. Either it was given up through donate_argnames, or it "
+                "was made during a compilation that failed, only traced shapes, or belongs to "
+                "another thread. Use the tensors that the compiled function returns."
             )
         if buffer.array is None:
             buffer.array = host.upload(np.zeros(buffer.layout.shape, buffer.layout.struct.dtype))

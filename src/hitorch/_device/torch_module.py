@@ -44,6 +44,8 @@ __all__ = [
 _Device = torch.device | str | int | None
 
 default_generators = (DEFAULT_GENERATOR,)
+# Without this, activation checkpointing would draw other numbers when it recomputes.
+_initialized = True
 
 
 def _check(device: _Device) -> None:

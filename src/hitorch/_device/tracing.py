@@ -54,7 +54,7 @@ class Trace:
         """The value of a symbolic float that an operator reads."""
         raise NotImplementedError
 
-    def random_word(self, generator: torch.Generator | None) -> Any:
+    def random_word(self, generator: torch.Generator) -> Any:
         """A uint64 that no earlier draw from `generator` has used."""
         raise NotImplementedError
 
@@ -81,6 +81,10 @@ class Trace:
             "Return the tensor and read it outside the compiled function, select with "
             "torch.where in place of `if` or a boolean mask, or leave this part uncompiled."
         )
+
+
+# The owner of a buffer that has no value and no trace to get one from.
+ENDED = Trace()
 
 
 class _Active(threading.local):

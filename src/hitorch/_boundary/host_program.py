@@ -1,0 +1,101 @@
+"""The part of a function that runs on the host: operators on CPU tensors, and float arithmetic.
+
+An optimizer counts steps in CPU tensors and derives Python floats from them. That work is recorded
+and done again before each call, and its results are inputs of the executable. Where Python has
+branched on a result, a guard checks that it would still take the same branch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hitorch._boundary.operands import Geometry
+from hitorch._compat.torch_backend import set_lazy_bits
+
+
+class GuardFailed(Exception):
+    """The host values of this call take another path than the recorded one."""
+
+
+class Slot(NamedTuple):
+    """A value of the host program. That of a storage is some tensor on it."""
+
+    number: int
+
+
+class TensorAt(NamedTuple):
+    """Another view of the storage in a slot."""
+
+    number: int
+    geometry: Geometry
+
+
+def cpu_view(holder: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=geometry.dtype, device="cpu")
+    tensor.set_(holder.untyped_storage(), geometry.offset, geometry.shape, geometry.strides)
+    set_lazy_bits(tensor, geometry.conj, geometry.neg)
+    return tensor
+
+
+def copy_with_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a CPU tensor that sits in a copy of its whole storage."""
+    if not tensor.dim() and tensor.untyped_storage().nbytes() == tensor.element_size():
+        return tensor.clone()
+    holder = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage().clone())
+    return cpu_view(holder, Geometry.of(tensor))
+
+
+def resolve(template: Any, values: Sequence[Any]) -> Any:
+    kind = type(template)
+    if kind is Slot:
+        return values[template.number]
+    if kind is TensorAt:
+        return cpu_view(values[template.number], template.geometry)
+    if kind is list:
+        return [resolve(each, values) for each in template]
+    return template
+
+
+class HostProgram:
+    """Steps in order. Each adds one value, after those of the steps before it."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Callable[..., Any], list[Any]]] = []
+        self.generators: list[torch.Generator] = []
+
+    def add(self, fn: Callable[..., Any], *args: Any) -> Slot:
+        """`Slot(0)` is the state of the call."""
+        self._steps.append((fn, list(args)))
+        return Slot(len(self._steps))
+
+    def guard(self, value: Any, expected: Any, reason: str) -> None:
+        def check(found: Any) -> None:
+            if isinstance(expected, torch.Tensor):
+                same = torch.equal(found, expected)
+            else:
+                same = found == expected or (found != found and expected != expected)
+            if not same:
+                raise GuardFailed(reason)
+
+        self.add(check, value)
+
+    def run(self, state: Any) -> tuple[list[Any], Callable[[], None]]:
+        """The values, and a function that puts the generators back, which are all that changes.
+
+        The tensors that the program writes to are copies.
+        """
+        saved = [(each, each.get_state()) for each in self.generators]
+
+        def put_back() -> None:
+            for generator, generator_state in saved:
+                generator.set_state(generator_state)
+
+        values = [state]
+        try:
+            for fn, args in self._steps:
+                values.append(fn(*[resolve(each, values) for each in args]))
+        except BaseException:
+            put_back()
+            raise
+        return values, put_back

@@ -1,0 +1,168 @@
+"""Watching a traced function for what the device's kernels never see."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.overrides import TorchFunctionMode
+
+from hitorch._boundary.floats import TracedFloat, without_branching
+from hitorch._boundary.trace import FunctionTrace
+from hitorch._compat.torch_dispatch import OpOverload, unobserved
+from hitorch._compat.torch_tracing import DispatchMode, answering_is_compiling
+from hitorch._device.inference import leaves
+from hitorch._device.tensors import buffer_of, on_device
+from hitorch._device.tracing import ACTIVE, is_framework_file, user_line
+from hitorch._errors import TraceError
+
+_READ_MEMORY = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+
+def _unreachable(what: str) -> TraceError:
+    return TraceError(
+        f"The compiled function uses {what} that hitorch did not find through its arguments, "
+        f"closure, globals or their attributes, and so cannot keep track of.\n{user_line()}\n"
+        "Pass the object that holds it as an argument."
+    )
+
+
+class _Operators(DispatchMode):
+    """Records operators on CPU tensors, and refuses parameters that the snapshot missed."""
+
+    def __init__(self, trace: FunctionTrace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        trace = self._trace
+        tensors = [each for each in leaves([args, *kwargs.values()]) if torch.is_tensor(each)]
+        with unobserved():
+            for tensor in tensors:
+                if tensor.requires_grad and tensor.is_leaf:
+                    self._check_parameter(tensor)
+            device = kwargs.get("device")
+            on_cpu = all(each.is_cpu for each in tensors) and (
+                device is None or device.type == "cpu"
+            )
+            if on_cpu and op.namespace != "profiler":
+                return trace.host.run(op, args, kwargs)
+        return op(*args, **kwargs)
+
+    def _check_parameter(self, tensor: torch.Tensor) -> None:
+        if tensor.is_cpu:
+            raise TraceError(
+                f"The compiled function uses a CPU tensor that requires grad.\n{user_line()}\n"
+                "Move the model and its inputs with .to('jax') before the call."
+            )
+        if on_device(tensor):
+            buffer = buffer_of(tensor)
+            if buffer.trace is not self._trace and buffer not in self._trace.state.table.numbers:
+                raise _unreachable("a tensor that requires grad")
+
+
+class _Functions(TorchFunctionMode):
+    """Handles the calls that read memory without an operator, or would fix a traced float."""
+
+    def __init__(self, trace: FunctionTrace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(
+        self, fn: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        trace = self._trace
+        if fn is torch.Tensor.item and trace.optimizer_depth:
+            tensor = args[0]
+            is_constant = tensor.is_cpu and trace.host.is_constant(tensor)
+            if tensor.is_floating_point() and tensor.numel() == 1 and not is_constant:
+                return trace.traced_item(tensor)
+        elif fn in _READ_MEMORY and args[0].is_cpu:
+            with unobserved():
+                trace.host.fix(args[0])
+                return fn(*args, **kwargs)
+        elif fn in (torch.tensor, torch.as_tensor) and args and type(args[0]) is TracedFloat:
+            options = {"dtype": kwargs.get("dtype"), "device": kwargs.get("device")}
+            return torch.ops.aten.scalar_tensor(args[0], **options)
+        elif getattr(fn, "__name__", "").startswith("_foreach_") and any(
+            type(each) is TracedFloat for each in leaves([args, *kwargs.values()])
+        ):
+            return _for_each(fn.__name__.removeprefix("_foreach_"), args, kwargs)
+        return fn(*args, **kwargs)
+
+
+_SCALAR_FORMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
+
+
+def _for_each(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """torch's own loop turns each scalar into a tensor in C++, which needs its value."""
+    stem = name.removesuffix("_")
+    method = _SCALAR_FORMS.get(stem, stem) + name[len(stem) :]
+    count = next(len(each) for each in args if isinstance(each, list | tuple))
+    if stem in ("addcmul", "addcdiv"):
+        factor = args[3] if len(args) > 3 else next(iter(kwargs.values()))
+        args, kwargs = args[:3], {"value": factor}
+
+    def nth(value: Any, index: int) -> Any:
+        return value[index] if isinstance(value, list | tuple) else value
+
+    fn = getattr(torch.Tensor if name.endswith("_") else torch, method)
+    return [
+        fn(*(nth(each, n) for each in args), **{k: nth(v, n) for k, v in kwargs.items()})
+        for n in range(count)
+    ]
+
+
+@contextlib.contextmanager
+def _watching_optimizers(trace: FunctionTrace) -> Iterator[None]:
+    """Within `step`, `.item()` gives traced floats, and torch's `max` and `min` take them."""
+    known = {id(each) for each in trace.state.objects}
+    shadowed = [
+        vars(cls)["__init__"].__globals__
+        for each in trace.state.objects
+        if isinstance(each, torch.optim.Optimizer)
+        for cls in type(each).__mro__
+        if cls.__module__.startswith("torch.optim")
+    ]
+
+    def enter(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if ACTIVE.trace is trace:
+            if id(optimizer) not in known:
+                raise _unreachable("an optimizer")
+            trace.optimizer_depth += 1
+
+    def leave(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if ACTIVE.trace is trace:
+            trace.optimizer_depth -= 1
+
+    with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
+        for namespace in shadowed:
+            namespace.update(max=without_branching(max), min=without_branching(min))
+        try:
+            yield
+        finally:
+            for namespace in shadowed:
+                namespace.pop("max", None)
+                namespace.pop("min", None)
+
+
+@contextlib.contextmanager
+def watching(trace: FunctionTrace) -> Iterator[None]:
+    def is_compiling(caller: str) -> bool:
+        return ACTIVE.trace is trace and not is_framework_file(caller)
+
+    with (
+        answering_is_compiling(is_compiling),
+        _watching_optimizers(trace),
+        _Functions(trace),
+        _Operators(trace),
+    ):
+        yield

@@ -1,0 +1,114 @@
+"""Places that hold Python references, all read and written in one way."""
+
+import collections
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING: Any = _Missing()
+
+
+class Slots:
+    """A mutable holder. `contents` is a shallow copy, and `update` takes changes to one."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def contents(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def update(self, changes: Mapping[Any, Any]) -> None:
+        """A key that maps to MISSING is removed."""
+        raise NotImplementedError
+
+    def changes_since(self, before: Mapping[Any, Any]) -> dict[Any, Any]:
+        return difference(before, self.contents())
+
+    def restore(self, before: Mapping[Any, Any]) -> None:
+        if changes := difference(self.contents(), before):
+            self.update(changes)
+
+
+def difference(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
+    changes = {key: value for key, value in after.items() if before.get(key, MISSING) is not value}
+    return {**{key: MISSING for key in before if key not in after}, **changes}
+
+
+class DictSlots(Slots):
+    """A dict, past any methods that a subclass overrides. `keys` limits what is seen of it."""
+
+    def __init__(self, holder: dict[Any, Any], keys: Iterable[str] | None = None) -> None:
+        super().__init__(holder)
+        self._keys = keys
+        self._base: Any = (
+            collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
+        )
+
+    def contents(self) -> dict[Any, Any]:
+        if self._keys is None:
+            return dict(self._base.items(self.holder))
+        return {key: self.holder[key] for key in self._keys if key in self.holder}
+
+    def update(self, changes: Mapping[Any, Any]) -> None:
+        for key, value in changes.items():
+            if value is not MISSING:
+                self._base.__setitem__(self.holder, key, value)
+            elif key in self.holder:
+                self._base.__delitem__(self.holder, key)
+
+
+class SequenceSlots(Slots):
+    """A list, deque or set."""
+
+    def contents(self) -> dict[Any, Any]:
+        return dict(enumerate(self.holder))
+
+    def update(self, changes: Mapping[Any, Any]) -> None:
+        merged = {**self.contents(), **changes}
+        items = [merged[index] for index in sorted(merged) if merged[index] is not MISSING]
+        self.holder.clear()
+        (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(items)
+
+
+class AttributeSlots(Slots):
+    """Attributes outside any `__dict__`: those of `__slots__`, a class or a closure's cell."""
+
+    def __init__(self, holder: Any, names: Iterable[str]) -> None:
+        super().__init__(holder)
+        self._names = tuple(names)
+
+    def contents(self) -> dict[Any, Any]:
+        if isinstance(self.holder, type):
+            own = vars(self.holder)
+            return {name: own[name] for name in self._names if name in own}
+        found = {}
+        for name in self._names:
+            try:
+                found[name] = object.__getattribute__(self.holder, name)
+            except (AttributeError, ValueError):  # an empty cell raises ValueError
+                continue
+        return found
+
+    def update(self, changes: Mapping[Any, Any]) -> None:
+        base: Any = type if isinstance(self.holder, type) else object
+        for name, value in changes.items():
+            if value is MISSING:
+                base.__delattr__(self.holder, name)
+            else:
+                base.__setattr__(self.holder, name, value)
+
+
+def slot_names(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]

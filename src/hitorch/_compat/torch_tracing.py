@@ -1,0 +1,113 @@
+"""What tracing needs from torch's modes, autograd graph and symbolic numbers."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.modules.module as module_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Saves a wrapper round each operator."""
+        return False
+
+
+def global_hook_tables() -> list[dict[Any, Any]]:
+    names = [name for name in vars(module_hooks) if name.startswith("_global_")]
+    tables = [getattr(module_hooks, name) for name in names if name.endswith("hooks")]
+    return [*tables, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+
+
+def under_torch_transform() -> bool:
+    """Whether torch.func, forward-mode AD or a dispatch mode needs to see each operator."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def default_device_override() -> Any:
+    """What `torch.get_default_device` finds, without the tensor that it allocates."""
+    stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return tuple(getattr(mode, "device", type(mode)) for mode in stack)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    return [each for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if each]
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Unique among live storages. An address is not: empty storages have none."""
+    return tensor.untyped_storage()._cdata
+
+
+def next_autograd_sequence_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def preserve_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    counted = tuple(each for each in tensors if not each.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)
+
+
+@contextlib.contextmanager
+def answering_is_compiling(answer: Callable[[str], bool]) -> Iterator[None]:
+    """Let `answer(caller's file)` make `torch.compiler.is_compiling()` true.
+
+    Libraries ask it before they branch on a tensor's value. torch's own flag would reach every
+    thread, and send torch's code down paths that only Dynamo can follow.
+    """
+    # Dynamo notes the function's identity when it is first imported.
+    importlib.import_module("torch._dynamo")
+    original = torch.compiler.is_compiling
+
+    def is_compiling() -> bool:
+        return original() or answer(sys._getframe(1).f_code.co_filename)
+
+    torch.compiler.is_compiling = is_compiling
+    try:
+        yield
+    finally:
+        torch.compiler.is_compiling = original
+
+
+class FloatNode:
+    """What C++ asks of the `node` in a `torch.SymFloat`. It passes the node on unopened."""
+
+    def fixed(self) -> float:
+        """The value, which the program may then rely on."""
+        raise NotImplementedError
+
+    def guard_float(self, file: str, line: int) -> float:
+        return self.fixed()
+
+    def is_float(self) -> bool:
+        return True
+
+    is_symbolic = has_hint = is_float
+
+    def is_int(self) -> bool:
+        return False
+
+    is_bool = is_nested_int = is_constant = is_int
+
+    def str(self) -> Any:
+        return repr(self)
+
+    _graph_repr = str

@@ -1,0 +1,1 @@
+"""`hitorch.jit`: a cache of the boundary's programs, and running them as XLA executables."""

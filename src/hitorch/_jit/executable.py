@@ -1,0 +1,188 @@
+"""Running one program: donating, checking, storing results and attaching their gradient."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hitorch._boundary.operands import CallState
+from hitorch._boundary.program import Outputs, Program, buffers_of
+from hitorch._boundary.trace import Source
+from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._device.buffer import WRITE_LOCK, Buffer
+from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
+from hitorch._device.tracing import ACTIVE, ENDED
+from hitorch._errors import TraceError
+from hitorch._jit.options import Options
+from hitorch._jit.placement import argument_storages, requested_shardings
+from hitorch._ops.scope import lowering_scope
+
+
+def _references(arrays: list[Any], index: int) -> int:
+    return sys.getrefcount(arrays[index])
+
+
+_SOLE_OWNER = _references([object()], 0)
+
+
+def _take_for_donation(buffers: Sequence[Buffer]) -> list[Any]:
+    """Arrays that nothing else can see. One that is shared is copied, and so survives."""
+    arrays = [concrete_array(buffer) for buffer in buffers]
+    for buffer in buffers:
+        buffer.array = None
+    for index in range(len(arrays)):
+        if _references(arrays, index) > _SOLE_OWNER:
+            arrays[index] = jax.device_put(arrays[index], may_alias=False)
+    return arrays
+
+
+class Executable:
+    def __init__(
+        self, program: Program, state: CallState, args: Sequence[Any], options: Options, name: str
+    ) -> None:
+        self.program, self.options = program, options
+        self.has_run = False
+        checks = options.check_bounds and bool(program.effects.failures)
+        # A call that may fail has to be able to leave its arguments as they were.
+        offered = set() if checks else argument_storages(state, options.donate_argnames)
+        offered -= {each.storage for each in program.effects.new_tensors if not each.is_new_storage}
+        self._consumed = [
+            n
+            for n, each in enumerate(program.read_inputs)
+            if each.source is Source.STORAGE
+            and each.detail in offered
+            and n not in program.saved_reads
+        ]
+        written = {each.detail for each in program.written_inputs}
+        self._written_tensors = [
+            n for n, facts in enumerate(state.table.facts) if facts.storage in written
+        ]
+        self._backwards: dict[tuple[bool, ...], Any] = {}
+        pure = program.pure(checks)
+
+        def run(written: Any, consumed: Any, read: Any, host: Any) -> Outputs:
+            read = list(read)
+            for index, array in zip(self._consumed, consumed, strict=True):
+                read[index] = array
+            return pure(written, read, host)
+
+        run.__name__ = name
+        self._shardings, out_shardings = requested_shardings(program, state, args, options)
+        self.jitted = jax.jit(
+            run,
+            donate_argnums=(0, 1),
+            keep_unused=True,
+            out_shardings=Outputs(None, out_shardings, None, None),  # type: ignore[arg-type]
+            compiler_options=options.compiler_options,
+        )
+
+    def _place(self, state: CallState) -> None:
+        for number, sharding in self._shardings.items():
+            buffer = state.table.keys[number]
+            buffer.array = jax.device_put(concrete_array(buffer), sharding)
+
+    def abstract_arguments(self, state: CallState) -> tuple[Any, ...]:
+        """What `jitted` would be called with, as shapes and shardings."""
+
+        def struct(each: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
+            is_placed = buffer.array is not None and buffer.array.committed
+            sharding = self._shardings.get(
+                each.detail, buffer.array.sharding if is_placed else None
+            )
+            return jax.ShapeDtypeStruct(each.struct.shape, each.struct.dtype, sharding=sharding)
+
+        program = self.program
+        written, read = (
+            list(map(struct, inputs, buffers_of(inputs, state)))
+            for inputs in (program.written_inputs, program.read_inputs)
+        )
+        return written, *self._split(read), program.host_structs()
+
+    def _split(self, read: list[Any]) -> tuple[list[Any], list[Any]]:
+        if not self._consumed:
+            return [], read
+        kept = [None if n in self._consumed else each for n, each in enumerate(read)]
+        return [read[n] for n in self._consumed], kept
+
+    def __call__(self, state: CallState, host_values: Sequence[Any]) -> Any:
+        program = self.program
+        host = program.host_inputs(state, host_values)
+        written = buffers_of(program.written_inputs, state)
+        consumed, kept = self._split(buffers_of(program.read_inputs, state))
+        with WRITE_LOCK, jax.enable_x64(True), outside_jax_traces():
+            self._place(state)
+            read = [buffer and concrete_array(buffer) for buffer in kept]
+            donated = _take_for_donation([*written, *consumed])
+            try:
+                arguments = donated[: len(written)], donated[len(written) :], read, host
+                outputs = self.jitted(*arguments)
+            except BaseException:
+                for buffer, array in zip([*written, *consumed], donated, strict=True):
+                    buffer.array = array
+                raise
+            for buffer, array in zip(written, outputs.written, strict=True):
+                buffer.array = array
+            for buffer in consumed:
+                buffer.trace = ENDED
+        self.has_run = True
+        if outputs.failed is not None and (index := int(np.asarray(outputs.failed))) >= 0:
+            raise program.effects.failures[index].exception()
+
+        if self._written_tensors:
+            torch.autograd.graph.increment_version(
+                [state.table.tensors[n] for n in self._written_tensors]
+            )
+        tensors = program.make_tensors(state, outputs.new)
+        if (gradients := program.effects.gradients) is not None:
+            saved = [*outputs.residuals, *(read[n] for n in program.saved_reads)]
+            results = [tensors[n] for n in gradients.results]
+            inputs = [state.table.tensors[n] for n in gradients.inputs]
+            # With no input to differentiate by, the results must still require grad.
+            inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
+            attached = _CompiledFunction.apply((self, saved, results), *inputs)
+            for n, tensor in zip(gradients.results, attached, strict=True):
+                tensors[n] = tensor
+        return program.finish(state, host_values, tensors)
+
+    def backward(self, saved: list[Any], cotangents: Sequence[Any]) -> list[torch.Tensor | None]:
+        used = tuple(each is not None for each in cotangents)
+        if used not in self._backwards:
+            self._backwards[used] = jax.jit(
+                self.program.pure_backward(used), compiler_options=self.options.compiler_options
+            )
+        dense = (
+            each.clone(memory_format=torch.contiguous_format)
+            for each in cotangents
+            if each is not None
+        )
+        arrays = [concrete_array(buffer_of(each)) for each in dense]
+        with lowering_scope(), outside_jax_traces():
+            grads = self._backwards[used](*saved, *arrays)
+        return [None if each is None else tensor_from_array(each) for each in grads]
+
+
+class _CompiledFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.executable, saved, results = call
+        ctx.set_materialize_grads(False)
+        # The residuals hang on a saved tensor, so that autograd frees them when it frees that.
+        carrier = torch.empty(0, device="cpu")
+        carrier.untyped_storage().residuals = saved  # type: ignore[attr-defined]
+        ctx.save_for_backward(carrier)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
+        if failure := ctx.executable.program.effects.gradients.failure:
+            raise failure.exception()
+        if torch.is_grad_enabled() or ACTIVE.trace is not None:
+            raise TraceError(
+                "The gradient of a compiled function cannot be differentiated again from outside "
+                "(create_graph=True). Take both derivatives inside the compiled function."
+            )
+        (carrier,) = ctx.saved_tensors
+        return None, *ctx.executable.backward(carrier.untyped_storage().residuals, cotangents)

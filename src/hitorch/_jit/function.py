@@ -1,0 +1,188 @@
+"""A compiled function: finding the program for a call, or recording one."""
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hitorch._boundary.host_program import GuardFailed
+from hitorch._boundary.operands import CallState, Captured
+from hitorch._boundary.record import record
+from hitorch._boundary.snapshot import Forwarding, Snapshot
+from hitorch._compat.torch_dispatch import float32_matmul_precision
+from hitorch._compat.torch_tracing import (
+    default_device_override,
+    global_hook_tables,
+    under_torch_transform,
+)
+from hitorch._device.dispatch import lowerings_version
+from hitorch._device.executables import BoundedCache
+from hitorch._device.host import Process
+from hitorch._device.tracing import ACTIVE
+from hitorch._errors import TraceError
+from hitorch._jit import explain
+from hitorch._jit.executable import Executable
+from hitorch._jit.options import Options, Parameters, objects_among, static_key
+from hitorch._jit.placement import abstract_result, meta_results
+from hitorch._jit.stages import Lowered
+
+# Tracing puts stand-ins into state that functions may share, so calls take turns. They wait for
+# the device only if the program has checks.
+_CALL_LOCK = threading.RLock()
+_MOST_SIGNATURES = 64
+_MOST_BRANCHES = 16
+_GLOBAL_HOOKS = [("torch's global hooks", table) for table in global_hook_tables()]
+
+
+class CacheInfo(NamedTuple):
+    compiles: int
+    hits: int
+
+
+def _settings() -> tuple[tuple[str, Any], ...]:
+    return (
+        ("grad mode", torch.is_grad_enabled()),
+        ("inference mode", torch.is_inference_mode_enabled()),
+        ("autocast", torch.is_autocast_enabled("jax") and torch.get_autocast_dtype("jax")),
+        ("CPU autocast", torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")),
+        ("the default dtype", torch.get_default_dtype()),
+        ("the default device", default_device_override()),
+        ("the float32 matmul precision", float32_matmul_precision()),
+        ("the count of registered lowerings", lowerings_version()),
+    )
+
+
+class _Found(NamedTuple):
+    executable: Executable
+    state: CallState
+    host_values: list[Any]
+    put_back: Callable[[], None]  # undoes the draws that the host program made
+
+
+class JitFunction(Forwarding):
+    """What `hitorch.jit` returns for a function."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        if not isinstance(fn, torch.nn.Module):
+            functools.update_wrapper(self, fn, updated=())
+        self.__wrapped__ = fn
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._options = options
+        self._parameters = Parameters(fn, options)
+        self._names: set[str] = set()
+        self._captured: Captured | None = None
+        self._cache: BoundedCache[list[Executable]] = BoundedCache(_MOST_SIGNATURES)
+        self._compiles = self._hits = 0
+        self._account: dict[str, list[str]] | None = None
+        self._explanation = "it has not been called yet"
+        self._single_use: str | None = None
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _BoundFunction(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A copy starts with an empty cache."""
+        return JitFunction, (self.__wrapped__, self._options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.trace is not None or Process.lost_jax or under_torch_transform():
+            return self.__wrapped__(*args, **kwargs)
+        with _CALL_LOCK:
+            executable, state, host_values, put_back = self._find(args, kwargs)
+            self._hits += executable.has_run
+            try:
+                return executable(state, host_values)
+            except BaseException:
+                put_back()
+                raise
+
+    def cache_info(self) -> CacheInfo:
+        """How many programs were recorded, and how many calls ran one that had run before."""
+        return CacheInfo(self._compiles, self._hits)
+
+    def explain(self) -> str:
+        """Why the most recent compilation happened."""
+        return self._explanation
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The result with meta tensors for its new tensors. Runs and changes nothing."""
+        with _CALL_LOCK:
+            executable, state, _, put_back = self._find(args, kwargs)
+            put_back()
+            return abstract_result(executable.program, state, meta_results(executable.program))
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """The program that these arguments would run. Runs and changes nothing."""
+        with _CALL_LOCK:
+            executable, state, _, put_back = self._find(args, kwargs)
+            put_back()
+            return Lowered(self, executable, state, (args, kwargs))
+
+    def _state(self, named: Sequence[tuple[str, Any]]) -> CallState:
+        roots = [*_GLOBAL_HOOKS]
+        seen: set[int] = set()
+        for name, value in named:
+            roots += objects_among(name, value, seen)
+        is_module = isinstance(self.__wrapped__, torch.nn.Module)
+        roots.append(("model" if is_module else self._name, self.__wrapped__))
+        if self._captured is None or not self._captured.is_current(roots):
+            self._captured = Captured(roots, self._names)
+        return CallState(self._captured, Snapshot(named, self._names, self._captured.snapshot))
+
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Found:
+        if ACTIVE.trace is not None:
+            raise TraceError("lower and eval_shape cannot be used inside a compiled function.")
+        named = self._parameters.label(args, kwargs)
+        settings = _settings()
+        if static := self._options.static_argnames:
+            keys = [static_key(name, value) for name, value in named if name in static]
+            settings += tuple((name, (cls.__name__, value)) for name, cls, value in keys)
+            named = [each for each in named if each[0] not in static]
+        state = self._state(named)
+        key = state.signature, settings, len(args)
+        branches = self._cache.get(key, [])
+        reason = self._single_use
+        for executable in branches:
+            try:
+                return _Found(executable, state, *executable.program.run_host(state))
+            except GuardFailed as failure:
+                reason = str(failure)
+
+        program = record(self.__wrapped__, args, kwargs, state)
+        executable = Executable(program, state, args, self._options, self._name)
+        if not program.single_use:
+            self._cache.add(key, [executable, *branches][:_MOST_BRANCHES])
+        self._single_use = program.single_use
+        self._compiles += 1
+        self._note_compilation(explain.account(state, settings), reason)
+        try:
+            return _Found(executable, state, *executable.program.run_host(state))
+        except GuardFailed as failure:
+            raise TraceError(
+                f"{self._name} computes other values on the CPU each time it runs, and they decide "
+                f"its program: {failure}\nCompute them outside the compiled function."
+            ) from None
+
+    def _note_compilation(self, account: dict[str, list[str]], reason: str | None) -> None:
+        if self._account is None:
+            reason = "this is its first call"
+        elif reason is None:
+            reason = explain.differences(self._account, account)
+        self._account, self._explanation = account, reason
+        explain.report(self._name, self.__wrapped__, self._compiles, reason)
+
+
+class _BoundFunction(Forwarding):
+    """A compiled method of one object. All objects of the class share the cache."""
+
+    def __init__(self, function: JitFunction, instance: Any) -> None:
+        self.__wrapped__ = types.MethodType(function, instance)
+        self.cache_info, self.explain = function.cache_info, function.explain
+        self.eval_shape = functools.partial(function.eval_shape, instance)
+        self.lower = functools.partial(function.lower, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)

@@ -1,0 +1,134 @@
+"""Which storages the options of `jit` speak of, and putting tensors where a program wants them."""
+
+import copy
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import torch
+from jax.experimental.layout import Format
+
+from hitorch._boundary.operands import CallState
+from hitorch._boundary.program import Program
+from hitorch._boundary.recipes import Frame, NewTensor
+from hitorch._boundary.snapshot import Snapshot
+from hitorch._device.buffer import WRITE_LOCK
+from hitorch._device.tensors import DEVICE, buffer_of, concrete_array, on_device, view_of
+from hitorch._jit.options import Options
+
+
+def argument_storages(state: CallState, names: Collection[str]) -> set[int]:
+    """The storages that only the arguments with these names hold, and hold whole."""
+    arguments, first = state.arguments, len(state.captured.table.tensors)
+
+    def is_named(position: int) -> bool:
+        entry = arguments.entries[arguments.tensor_entries[position - first]]
+        while entry.parent >= 0:
+            entry = arguments.entries[entry.parent]
+        return entry.key in names
+
+    named = {n for n in range(first, state.named_tensors) if is_named(n)}
+    facts = state.table.facts
+    others = {each.storage for n, each in enumerate(facts) if n not in named}
+    return {facts[n].storage for n in named} - others - state.windows.keys()
+
+
+def _paired(option: str, prefix: Any, tree: Any) -> list[tuple[Any, Any]]:
+    """`(sharding, subtree)` for each sharding in `prefix`."""
+    pairs: list[tuple[Any, Any]] = []
+    try:
+        jax.tree.map(lambda *pair: pairs.append(pair), prefix, tree, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(f"{option} does not match the structure it describes: {error}") from None
+    return [pair for pair in pairs if pair[0] is not None]
+
+
+def _require_whole(option: str, is_whole: bool) -> None:
+    if not is_whole:
+        raise ValueError(
+            f"{option} names a view of a tensor, or one that the function was given, and only a "
+            "whole tensor has a sharding of its own. Use tensor.clone()."
+        )
+
+
+def abstract_result(program: Program, state: CallState, tensors: Sequence[Any]) -> Any:
+    """The function's result with `tensors` for its new tensors. Runs only the host program."""
+    values, put_back = program.run_host(state)
+    put_back()
+    return program.effects.result(Frame(state, tensors, values, {}))
+
+
+def meta_results(program: Program) -> list[torch.Tensor]:
+    views = [each.geometry for each in program.effects.new_tensors]
+    return [torch.empty_strided(v.shape, v.strides, dtype=v.dtype, device="meta") for v in views]
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    return Snapshot([("", tree)], {"__dict__"}).tensors
+
+
+def requested_shardings(
+    program: Program, state: CallState, args: Sequence[Any], options: Options
+) -> tuple[dict[int, Any], list[Any] | None]:
+    """Shardings for the call's storages by number, and for the program's new storages in order."""
+    inputs = {}
+    prefix = options.in_shardings
+    prefix = tuple(prefix) if isinstance(prefix, list) else prefix
+    for sharding, tree in _paired("in_shardings", prefix, tuple(args)):
+        for tensor in filter(on_device, _tensors_in(tree)):
+            buffer = buffer_of(tensor)
+            _require_whole("in_shardings", view_of(tensor, buffer)[0].is_whole_array)
+            inputs[state.table.numbers[buffer]] = sharding
+    if options.out_shardings is None:
+        return inputs, None
+    effects = program.effects
+    outputs: list[Any] = [None] * (len(effects.new_layouts) + len(effects.strays))
+    stand_ins = meta_results(program)
+    described = dict(zip(map(id, stand_ins), effects.new_tensors, strict=True))
+    result = abstract_result(program, state, stand_ins)
+    for sharding, tree in _paired("out_shardings", options.out_shardings, result):
+        for tensor in _tensors_in(tree):
+            new = described.get(id(tensor))
+            _require_whole("out_shardings", new is not None and new.is_new_storage)
+            assert new is not None
+            outputs[new.storage] = _for_storage(sharding, new, effects.new_layouts[new.storage])
+    return inputs, outputs
+
+
+def _for_storage(sharding: Any, tensor: NewTensor, layout: Any) -> Any:
+    is_whole = (tensor.geometry.shape, tensor.geometry.strides) == (layout.shape, layout.strides)
+    _require_whole("out_shardings", is_whole)
+    return sharding
+
+
+def device_put(tree: Any, formats: Any) -> Any:
+    """Copy the tensors in `tree` to the device, in the given layouts and shardings.
+
+    `formats` is a prefix of `tree` whose leaves are JAX `Format`s, shardings, devices or None,
+    such as `compiled.formats_of(model.state_dict())`.
+    """
+
+    def put(where: Format | None, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        tensor = value.detach().to(DEVICE, copy=True)
+        if where is not None:
+            buffer = buffer_of(tensor)
+            with WRITE_LOCK, jax.enable_x64(True):
+                buffer.array = jax.device_put(concrete_array(buffer), where)
+        return tensor.requires_grad_(value.requires_grad)
+
+    # Not `jax.tree.map`, to which a state dict and a plain dict loaded from a file do not match.
+    def place(where: Any, value: Any) -> Any:
+        if isinstance(value, dict):
+            placed = copy.copy(value)
+            for key, item in value.items():
+                placed[key] = place(where.get(key) if isinstance(where, dict) else where, item)
+            return placed
+        if isinstance(value, list | tuple):
+            wheres = where if isinstance(where, list | tuple) else [where] * len(value)
+            make: Any = getattr(type(value), "_make", type(value))
+            return make([place(*pair) for pair in zip(wheres, value, strict=True)])
+        return put(where, value)
+
+    return place(formats, tree)

@@ -1,0 +1,136 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from jit_support import assert_compiles_like_cpu, assert_compiles_like_eager
+from support import rand
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import hitorch
+
+
+def test_eager_backward_through_a_compiled_module():
+    def program(device, jit):
+        net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.GELU()).double().to(device)
+        fast, opt = jit(net), torch.optim.SGD(net.parameters(), lr=0.1)
+        net[0].weight.register_hook(lambda grad: grad * 2)
+        x = rand(5, 3).double().to(device).requires_grad_()
+        for _ in range(3):
+            opt.zero_grad()
+            fast(x).square().mean().backward()
+            opt.step()
+        return net.state_dict(), x.grad
+
+    assert assert_compiles_like_cpu(program).cache_info().compiles <= 2
+
+
+def test_recurrence_whose_input_depends_on_the_same_parameters():
+    def program(device, jit):
+        cell = nn.Linear(3, 3).to(device)
+        step, state = jit(lambda h: cell(h).tanh()), rand(2, 3).to(device)
+        for _ in range(4):
+            state = step(state)
+        state.sum().backward()
+        return state, cell.weight.grad, cell.bias.grad
+
+    assert assert_compiles_like_cpu(program).cache_info().compiles == 2
+
+
+def test_detach_no_grad_and_custom_functions_count():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    def fn(x):
+        with torch.no_grad():
+            fixed = x * 3
+        return Reversed.apply(x) * x.detach() + fixed * x.sin()
+
+    def program(device, jit):
+        x = rand(4).to(device).requires_grad_()
+        jit(fn)(x).sum().backward()
+        return x.grad
+
+    assert_compiles_like_cpu(program)
+
+
+def test_unused_results_give_no_gradient_and_no_nan():
+    def program(device, jit):
+        a, b = (torch.zeros(2, device=device, requires_grad=True) for _ in range(2))
+        used, _, _ = jit(lambda: (a * 2, a.sqrt(), b + 1))()
+        used.sum().backward()
+        return a.grad, b.grad
+
+    assert_compiles_like_cpu(program)
+
+
+def test_graph_is_freed_unless_retained():
+    x = rand(3).to("jax").requires_grad_()
+    y = hitorch.jit(lambda t: t.exp().sum())(x)
+    y.backward(retain_graph=True)
+    y.backward()
+    torch.testing.assert_close(x.grad.cpu(), 2 * rand(3).exp())
+    with pytest.raises(RuntimeError, match="second time"):
+        y.backward()
+
+
+def test_second_derivatives_work_inside_and_are_refused_across():
+    def penalty(x):
+        (slope,) = torch.autograd.grad(x.sin().sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    def program(device, jit):
+        x = rand(3).to(device).requires_grad_()
+        jit(penalty)(x).backward()
+        return x.grad
+
+    assert_compiles_like_cpu(program)
+    x = rand(3).to("jax").requires_grad_()
+    with pytest.raises(hitorch.TraceError, match="create_graph"):
+        torch.autograd.grad(hitorch.jit(torch.sin)(x).sum(), x, create_graph=True)
+
+
+def test_backward_inside_that_would_leave_the_function_is_refused():
+    x = rand(3).to("jax").requires_grad_()
+    with pytest.raises(hitorch.TraceError, match="`hidden`"):
+        hitorch.jit(lambda hidden: hidden.sum().backward())(x * 2)
+    assert x.grad is None
+
+
+def test_recorded_write_to_an_argument_is_refused():
+    weight, cache = rand(3).to("jax").requires_grad_(), torch.zeros(3, device="jax")
+    with pytest.raises(hitorch.TraceError, match="`target`"):
+        hitorch.jit(lambda target: target.copy_(weight * 2))(cache)
+    assert not cache.requires_grad
+    assert cache.tolist() == [0, 0, 0]
+
+
+def test_torch_func_sees_through_a_compiled_function():
+    def program(device, jit):
+        return torch.func.grad(jit(lambda x: x.sin().sum()))(rand(3).to(device))
+
+    assert_compiles_like_cpu(program)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_its_dropout(reentrant):
+    def program(device, jit):
+        x = torch.ones(32, device=device, requires_grad=True)
+
+        @jit
+        def step():
+            x.grad = None
+            y = checkpoint(lambda t: F.dropout(t * t, 0.5), x, use_reentrant=reentrant)
+            y.sum().backward()
+            return y.detach(), x.grad
+
+        results = [step(), step(), step()]
+        assert all(torch.equal(y * 2, grad) for y, grad in results)
+        return results
+
+    assert_compiles_like_eager(program)
