@@ -5,9 +5,9 @@ import jax
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_matches_cpu, assert_same, rand
 
 from hitorch._device import autocast
-from support import assert_matches_cpu, assert_same, rand
 
 LOW = [torch.float16, torch.bfloat16]
 

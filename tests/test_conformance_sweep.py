@@ -1,7 +1,6 @@
 """The runner of the full conformance sweep."""
 
 import pytest
-
 from conformance import rehearsal, sweep
 from conformance.outcomes import Outcome, surprises, unmatched
 

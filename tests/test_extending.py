@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 import torch
 from jax.experimental import pallas
+from support import assert_matches_cpu, assert_same, rand
 
 import hitorch
 from hitorch._device import dispatch
 from hitorch._ops.registry import LOWERINGS
-from support import assert_matches_cpu, assert_same, rand
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from conformance.comparison import LOOSE, TOLERANCE
 from conformance.judges import JUDGES
 
 KINDS = ("pass", "refused", "wrong", "crash")
-# The title and target, in percent, of each mode of op_db and of each other suite.
+# The title of each mode, and its target in percent.
 MEASURES = {
     "float32": ("float32 forward", 97),
     "gradients": ("float32 gradients through torch's autograd", 95),
@@ -22,7 +22,8 @@ MEASURES = {
     "noncontiguous": ("non-contiguous inputs", 97),
     "variants": ("in-place and `out=` forms", 97),
     "errors": ("`error_inputs` raise the same type of exception", 95),
-    "modules": ("`module_db`", 97),
+    "modules_train": ("`module_db` in train mode", 97),
+    "modules_eval": ("`module_db` in eval mode", 97),
     "optimizers": ("`optim_db`, foreach forms included", 97),
 }
 
@@ -94,14 +95,12 @@ def _table(header, rows):
 def _results(outcomes):
     counts = collections.defaultdict(collections.Counter)
     for outcome in outcomes:
-        measure = outcome.mode if outcome.suite == "operators" else outcome.suite
-        counts[measure, outcome.mode][outcome.kind] += 1
+        counts[outcome.mode][outcome.kind] += 1
     rows = []
-    for measure, mode in sorted(counts, key=lambda each: list(MEASURES).index(each[0])):
-        (title, target), count = MEASURES[measure], counts[measure, mode]
+    for mode in sorted(counts, key=list(MEASURES).index):
+        (title, target), count = MEASURES[mode], counts[mode]
         # Rounded down, so that a near miss does not read as a hit.
         rate = 1000 * count["pass"] // count.total() / 10
-        title = title if mode == measure else f"{title}, {mode}"
         rows.append([title, count.total(), *(count[k] for k in KINDS), f"{rate}%", f"{target}%"])
     return _table(["Measure", "Checks", *map(str.capitalize, KINDS), "Rate", "Target"], rows)
 

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from torch import linalg
-
 from support import assert_matches_cpu, assert_raises_like_cpu, assert_same, rand
+from torch import linalg
 
 NAN, INF = float("nan"), float("inf")
 SINGULAR = torch.tensor([[1.0, 2, 4], [2, 4, 8], [1, 0, 1]])
