@@ -1,9 +1,15 @@
 """What op_db's well-conditioned samples leave out."""
 
+import jax
+import numpy as np
 import pytest
 import torch
 from support import assert_matches_cpu, assert_raises_like_cpu, assert_same, rand
 from torch import linalg
+
+from hitorch._ops.checks import collect_checks
+from hitorch._ops.grouped_matmul import grouped_mm
+from hitorch._ops.scope import lowering_scope
 
 NAN, INF = float("nan"), float("inf")
 SINGULAR = torch.tensor([[1.0, 2, 4], [2, 4, 8], [1, 0, 1]])
@@ -142,6 +148,28 @@ def test_grouped_mm(a, b, dtype):
     ends = torch.tensor([8, 8, 16], dtype=torch.int32)
     tolerance = {"rtol": 2e-2, "atol": 2e-2} if dtype == torch.bfloat16 else {}
     matches_cpu(with_gradients, rand(*a).to(dtype), rand(*b, seed=1).to(dtype), ends, **tolerance)
+
+
+@pytest.mark.parametrize("ends", [[0, 0, 0, 23], [1, 2, 3, 23], [7, 7, 22, 23], [23, 23, 23, 23]])
+def test_grouped_mm_keeps_uneven_groups_apart(ends):
+    a, b, experts = rand(23, 4), rand(23, 8, seed=1), rand(4, 4, 8)
+    a[2, 0] = b[8, 1] = experts[1, 0, 0] = NAN
+    ends = torch.tensor(ends, dtype=torch.int32)
+    matches_cpu(torch._grouped_mm, a, experts, ends)
+    matches_cpu(lambda a, b, ends: torch._grouped_mm(a.T, b, ends), a, b, ends)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("b", [(2, 8, 8), (8, 8)])
+def test_grouped_mm_lowers_for_accelerators(platform, b):
+    def program(a, b, ends):
+        with collect_checks():
+            return grouped_mm(a, b, ends, None, None, out=None)
+
+    with lowering_scope():
+        arguments = np.ones((8, 8), np.float32), np.ones(b, np.float32), np.int32([3, 8])
+        lowered = jax.jit(program).trace(*arguments).lower(lowering_platforms=(platform,))
+    assert "while" not in lowered.as_text()
 
 
 def test_grouped_mm_refuses_decreasing_offsets():

@@ -31,7 +31,7 @@ def test_an_alpha_of_zero_treats_nan_as_the_cpu_does(fn):
     assert_matches_cpu(program)
 
 
-@pytest.mark.parametrize("size", [2, 300])
+@pytest.mark.parametrize("size", [3, 300])
 @pytest.mark.parametrize(
     "dtypes",
     [(torch.float32, torch.float64), (torch.bfloat16, torch.float32), (torch.bool, torch.bool)],
@@ -43,6 +43,7 @@ def test_an_alpha_of_zero_treats_nan_as_the_cpu_does(fn):
         lambda x, y: torch.bmm(x[None], y[None]),
         lambda x, y: torch.addmm(x, y, y),
         lambda x, y: torch.mv(x, y[0]),
+        lambda x, y: torch.linalg.cross(x.view(-1, 3), y.view(-1, 3)),
         lambda x, y: torch.dot(x.flatten(), y.flatten()),
     ],
 )

@@ -65,6 +65,7 @@ _PRODUCTS: dict[Any, Callable[..., Array]] = {
     aten.mv.default: product,
     aten.dot.default: product,
     aten.vdot.default: lambda x, y: product(jnp.conj(x), y),
+    aten.linalg_cross.default: lambda x, y, *, dim: jnp.cross(widen(x), widen(y), axis=dim),
     aten.addmm.default: _with_bias(product),
     aten.addmv.default: _with_bias(product),
     aten.baddbmm.default: _with_bias(product),
