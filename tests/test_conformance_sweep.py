@@ -26,7 +26,7 @@ def test_a_sweep_survives_a_crash_and_resumes(tmp_path):
         file.write('{"suite": "oper')
     assert sweep.main([*options, "--resume"], rehearsal.checks, lambda: KNOWN) == 0
     kinds = [outcome.kind for outcome in sweep.read_results(results).values()]
-    assert kinds == ["refused", "crash", "wrong", "pass"]
+    assert kinds == ["refused", "crash", "wrong", "void", "pass"]
     assert results.read_text().count('"dies"') == 1
     assert "| float32 forward | 3 | 0 | 1 | 1 | 1 | 0.0% | 97% |" in report.read_text()
     assert "| `dies` | float32 | crash | it dies |" in report.read_text()

@@ -95,6 +95,8 @@ def _compare_sample(op, mode, run, sample, expected):
 
 
 def _compare(op, mode, forms, samples):
+    """Returns the number of samples that had an answer to compare with."""
+    compared = 0
     for form in forms:
         run = functools.partial(form, op)
         for index, sample in enumerate(samples()):
@@ -107,6 +109,8 @@ def _compare(op, mode, forms, samples):
             except Exception as error:
                 error.add_note(f"{form.__name__}, sample {index}: {sample.summary()}")
                 raise
+            compared += 1
+    return compared
 
 
 def _check_errors(op):

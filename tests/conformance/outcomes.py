@@ -18,7 +18,10 @@ KNOWN_FAILURES = pathlib.Path(__file__).with_name("known_failures.toml")
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`kind` is "pass", "refused" (an exception), "wrong" or "crash" (the process died or hung)."""
+    """`kind` is "pass", "refused" (an exception), "wrong" or "crash" (the process died or hung).
+
+    It is "void" if the CPU rejected every sample, which counts neither for nor against.
+    """
 
     suite: str
     entry: str
@@ -30,6 +33,10 @@ class Outcome:
     @property
     def key(self):
         return self.suite, self.entry, self.mode
+
+    @property
+    def failed(self):
+        return self.kind not in ("pass", "void")
 
     def __str__(self):
         return f"{self.entry} [{self.mode}] {self.kind} {self.detail}".rstrip()
@@ -52,7 +59,8 @@ def run_check(key, check):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            check()
+            if check() == 0:
+                kind = "void"
     except Exception as error:
         kind = "wrong" if isinstance(error, Wrong) else "refused"
         parts = f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())
@@ -71,9 +79,9 @@ def surprises(outcomes, known):
     lines = []
     for outcome in outcomes:
         is_known = (outcome.entry, outcome.mode) in known
-        if outcome.kind == "pass" and is_known:
+        if is_known and not outcome.failed:
             lines.append(f"listed as a failure, but passes: {outcome.entry} [{outcome.mode}]")
-        elif outcome.kind != "pass" and not is_known:
+        elif outcome.failed and not is_known:
             lines.append(f"new failure: {outcome}")
     return lines
 

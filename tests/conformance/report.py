@@ -38,7 +38,8 @@ How closely the `jax` device follows CPU PyTorch on PyTorch's own test databases
 
 {results}
 
-Of {total} checks, {wrong} returned a wrong result and {crash} crashed.
+Of {total} checks, {wrong} returned a wrong result and {crash} crashed. Another {void} are not
+counted, as they have no sample that the CPU accepts.
 
 Measured with torch {torch}, JAX {jax} and Python {python}, on XLA's {backend} platform ({machine}).
 
@@ -108,7 +109,7 @@ def _results(outcomes):
 def _failures(outcomes, known):
     modes = collections.defaultdict(list)
     for each in outcomes:
-        if each.kind != "pass":
+        if each.failed:
             reason = known.get((each.entry, each.mode), f"Not listed. {each.detail}")
             modes[each.entry, each.kind, reason].append(each.mode)
     rows = [
@@ -120,6 +121,7 @@ def _failures(outcomes, known):
 
 def render(outcomes, known):
     kinds = collections.Counter(outcome.kind for outcome in outcomes)
+    outcomes = [outcome for outcome in outcomes if outcome.kind != "void"]
     tolerances = [[str(dtype).removeprefix("torch."), f"{t:g}"] for dtype, t in TOLERANCE.items()]
     tolerances.append(["float32 and complex64 in gradients and `linalg.*`", f"{LOOSE:g}"])
     return PAGE.format(
@@ -127,6 +129,7 @@ def render(outcomes, known):
         total=len(outcomes),
         wrong=kinds["wrong"],
         crash=kinds["crash"],
+        void=kinds["void"],
         torch=torch.__version__,
         jax=jax.__version__,
         python=platform.python_version(),

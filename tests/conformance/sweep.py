@@ -46,7 +46,7 @@ def read_results(path):
 def pending(keys, results, options):
     chosen = [key for key in keys if re.fullmatch(options.only or ".*", key[1])]
     if options.retry:
-        return [key for key in chosen if key not in results or results[key].kind != "pass"]
+        return [key for key in chosen if key not in results or results[key].failed]
     if options.resume:
         return [key for key in chosen if key not in results]
     return chosen
@@ -57,7 +57,7 @@ def run_and_record(workers, keys, path):
         file.write("\n")
         for count, outcome in enumerate(run_all(workers, keys), 1):
             print(json.dumps(dataclasses.asdict(outcome)), file=file, flush=True)
-            if outcome.kind != "pass":
+            if outcome.failed:
                 print(outcome, flush=True)
             if count % 100 == 0:
                 print(f"{count} of {len(keys)} checks done", flush=True)
@@ -88,7 +88,8 @@ def main(arguments=None, load_checks=all_checks, load_known=known_failures):
     else:
         print(f"{len(keys) - len(outcomes)} checks have no result yet, so no report is written")
     passed = sum(outcome.kind == "pass" for outcome in outcomes)
-    print(*problems, f"{passed} of {len(outcomes)} passed, {len(problems)} surprises", sep="\n")
+    failed = sum(outcome.failed for outcome in outcomes)
+    print(*problems, f"{passed} passed, {failed} failed, {len(problems)} surprises", sep="\n")
     return 1 if problems else 0
 
 
