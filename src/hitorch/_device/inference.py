@@ -99,6 +99,9 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
 def _run_on_cpu(op: OpOverload, arguments: Mapping[str, Any], shrink: bool = False) -> Any:
     """Zeros are valid indices and ones are valid divisors. An error counts if both meet it."""
 
+    if shrink and "size" in arguments:
+        arguments = {**arguments, "size": [min(size, 2) for size in arguments["size"]]}
+
     def attempt(fill: int) -> Any:
         def dummy(like: torch.Tensor) -> torch.Tensor:
             if shrink:

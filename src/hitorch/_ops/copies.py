@@ -21,7 +21,7 @@ def _copy_meta(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -
 
 
 @lowering(aten.copy_.default, unread=["self"], host=["src"], meta=_copy_meta)
-@lowering(aten.fill_.Scalar, aten.fill_.Tensor, unread=["self"])
+@lowering(aten.fill_.Scalar, aten.fill_.Tensor, unread=["self"], any_size=True)
 def overwrite(target: ShapeDtypeStruct, source: Array) -> Array:
     return jnp.broadcast_to(cast(source, target.dtype), target.shape)
 
@@ -38,7 +38,7 @@ def ones(_: Any, *, out: ShapeDtypeStruct) -> Array:
     return jnp.ones(out.shape, out.dtype)
 
 
-@lowering(aten.full_like.default, unread=["self"])
-@lowering(aten.full.default)
+@lowering(aten.full_like.default, unread=["self"], any_size=True)
+@lowering(aten.full.default, any_size=True)
 def full(_: Any, value: Array, *, out: ShapeDtypeStruct) -> Array:
     return jnp.broadcast_to(cast(value, out.dtype), out.shape)

@@ -51,7 +51,7 @@ def _log_gamma_samples(key: Array, alpha: Array) -> Array:
     return jnp.where(is_regular, samples + boost, jnp.log(alpha))
 
 
-@lowering(aten._standard_gamma.default)
+@lowering(aten._standard_gamma.default, any_size=True)
 def standard_gamma(alpha: Array, *, key: Array) -> Array:
     return jnp.maximum(jnp.exp(_log_gamma_samples(key, alpha)), float(jnp.finfo(alpha.dtype).tiny))
 
@@ -62,7 +62,7 @@ def standard_gamma_grad(alpha: Array, sample: Array) -> Array:
     return lax.random_gamma_grad(alpha, sample)
 
 
-@lowering(aten._sample_dirichlet.default)
+@lowering(aten._sample_dirichlet.default, any_size=True)
 def dirichlet(alpha: Array, *, key: Array) -> Array:
     limits = jnp.finfo(alpha.dtype)
     shares = jax.nn.softmax(jnp.atleast_1d(_log_gamma_samples(key, alpha)))
@@ -97,7 +97,7 @@ def _poisson_by_inversion(u: Array, rate: Array) -> Array:
     return lax.fori_loop(1, 64, add_term, (jnp.zeros_like(u), jnp.exp(-rate), jnp.exp(-rate)))[0]
 
 
-@lowering(aten.poisson.default)
+@lowering(aten.poisson.default, any_size=True)
 def poisson(rate: Array, *, key: Array) -> Array:
     """Large rates use Hörmann's transformed rejection, with the constants of that paper."""
     rate = cast(rate, np.float64)
@@ -119,7 +119,7 @@ def poisson(rate: Array, *, key: Array) -> Array:
     return jnp.where(rate < _LARGE_RATE, small, jnp.where(rate < np.inf, large, rate))
 
 
-@lowering(aten.binomial.default)
+@lowering(aten.binomial.default, any_size=True)
 def binomial(count: Array, p: Array, *, key: Array) -> Array:
     count, p = jnp.broadcast_arrays(cast(count, np.float64), cast(p, np.float64))
     samples = jax.random.binomial(key, count, jnp.clip(p, 0, 1), dtype=np.float64)

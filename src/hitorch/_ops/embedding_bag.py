@@ -117,6 +117,7 @@ def dense_backward(
     if sample_weights is not None:
         rows = rows * widen(sample_weights)[:, None]
     if scale_grad_by_freq:
+        # As documented and as on CUDA. The CPU kernel looks up the count of another index.
         counts = write_at(jnp.zeros(num_weights, np.int32), indices, 1, "add")
         rows = rows / cast(read_at(counts, indices), rows.dtype)[:, None]
     return write_at(table, jnp.where(indices == padding_idx, num_weights, indices), rows, "add")

@@ -112,8 +112,8 @@ def _kaiser_meta(length: int, *_: Any, **options: Any) -> torch.Tensor:
     return aten.hamming_window(length, **options)
 
 
-@lowering(aten.kaiser_window.beta, meta=_kaiser_meta)
-def kaiser_window(length: int, periodic: bool, beta: float) -> Array:
+@lowering(aten.kaiser_window, meta=_kaiser_meta)
+def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0) -> Array:
     if length == 1:
         return jnp.ones(1)
     middle = (length - (not periodic)) / 2

@@ -19,6 +19,7 @@ from hitorch._ops.registry import aten, lowering
 
 # XLA clamps the reads and drops the writes that are out of bounds, until the check raises.
 _CHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_BY_INDEX: dict[str, Any] = {"host": ["index"], "any_size": True}
 _METHODS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 _BOOLEAN_METHODS = {"add": "max", "multiply": "min"}
 
@@ -103,7 +104,7 @@ def index_put(
     return write_at(x, where, values, "add" if accumulate else "set")
 
 
-@lowering(aten.index_select.default, host=["index"])
+@lowering(aten.index_select.default, **_BY_INDEX)
 def index_select(x: Array, dim: int, index: Array, *, out: ShapeDtypeStruct) -> Array:
     axis, x = wrap_dim(dim, x.ndim), jnp.atleast_1d(x)
     error = RuntimeError if axis == 1 else IndexError
@@ -120,7 +121,7 @@ def _slices(
     return x, along(axis, index), (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
 
 
-@lowering(aten.index_add.default, host=["index"])
+@lowering(aten.index_add.default, **_BY_INDEX)
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any) -> Array:
     is_plain = isinstance(alpha, int)
     # The CPU hands these cases to `scatter_add`.
@@ -132,19 +133,19 @@ def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Any) ->
     return write_at(widen(target), where, source.reshape(shape), "add").reshape(x.shape)
 
 
-@lowering(aten.index_copy.default, host=["index"])
+@lowering(aten.index_copy.default, **_BY_INDEX)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
     target, where, shape = _slices("index_copy", x, dim, index, IndexError)
     return write_at(target, where, source.reshape(shape)).reshape(x.shape)
 
 
-@lowering(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor, host=["index"])
+@lowering(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor, **_BY_INDEX)
 def index_fill(x: Array, dim: int, index: Array, value: Array) -> Array:
     target, where, _ = _slices("index_fill", x, dim, index, IndexError, wrap=True)
     return write_at(target, where, value).reshape(x.shape)
 
 
-@lowering(aten.index_reduce.default, host=["index"])
+@lowering(aten.index_reduce.default, **_BY_INDEX)
 def index_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
@@ -156,7 +157,7 @@ def _corner(x: Array, shape: Sequence[int]) -> Array:
     return lax.slice(x, [0] * x.ndim, shape)
 
 
-@lowering(aten.gather.default, host=["index"])
+@lowering(aten.gather.default, **_BY_INDEX)
 def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool) -> Array:
     axis, x = wrap_dim(dim, x.ndim), jnp.atleast_1d(x)
     positions = checked_index(jnp.atleast_1d(index), x.shape[axis], "gather", RuntimeError)
@@ -178,29 +179,35 @@ def _scatter(
     return _reduce_at(target, tuple(where), values, reduce, include_self).reshape(x.shape)
 
 
-@lowering(aten.scatter, host=["index"])
+@lowering(aten.scatter, **_BY_INDEX)
 def scatter(x: Array, dim: int, index: Array, source: Array, *, reduce: str | None = None) -> Array:
     return _scatter(x, dim, index, source, reduce and {"add": "sum", "multiply": "prod"}[reduce])
 
 
-@lowering(aten.scatter_add.default, host=["index"])
+@lowering(aten.scatter_add.default, **_BY_INDEX)
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _scatter(x, dim, index, source, "sum")
 
 
-@lowering(aten.scatter_reduce.two, host=["index"])
+@lowering(aten.scatter_reduce.two, **_BY_INDEX)
 def scatter_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
     return _scatter(x, dim, index, source, reduce, include_self)
 
 
-@lowering(aten.take.default, host=["index"])
+@lowering(aten.take.default, **_BY_INDEX)
 def take(x: Array, index: Array) -> Array:
     return read_at(x.ravel(), checked_index(index, x.size, "take", IndexError, wrap=True))
 
 
-@lowering(aten.put_.default, host=["index"])
+def _put_meta(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, _: bool) -> torch.Tensor:
+    if (index.dtype, source.dtype, source.numel()) != (torch.int64, x.dtype, index.numel()):
+        raise RuntimeError("put_ takes int64 indices, and as many values of the tensor's dtype.")
+    return x
+
+
+@lowering(aten.put_.default, host=["index"], meta=_put_meta)
 def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     index = checked_index(index.ravel(), x.size, "put_", IndexError, wrap=True)
     values = source.reshape(index.shape)

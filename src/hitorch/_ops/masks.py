@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from hitorch._ops.checks import check
 from hitorch._ops.indexing import along, read_at, write_at
+from hitorch._ops.promotion import cast
 from hitorch._ops.registry import aten, lowering
 from hitorch._ops.steps import define_step
 
@@ -73,7 +74,7 @@ def assign_selected(
     """
     after = x.shape[dim + mask.ndim :]
     target, selected = x.reshape(*x.shape[:dim], mask.size, *after), (mask != 0).ravel()
-    values = values.reshape((1,) * (target.ndim - values.ndim) + values.shape)
+    values = cast(values, x.dtype).reshape((1,) * (target.ndim - values.ndim) + values.shape)
     if count is not None:
         check(jnp.sum(selected) == count, RuntimeError, COUNT_MISMATCH)
         if not values.size:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.promotion import cast, widen
@@ -17,7 +18,12 @@ def _widths(padding: Sequence[int], ndim: int) -> Iterator[tuple[int, int, int]]
         yield ndim - 1 - n, padding[2 * n], padding[2 * n + 1]
 
 
-@lowering(aten.constant_pad_nd.default)
+def _constant_pad_meta(x: torch.Tensor, padding: Sequence[int], value: Any) -> torch.Tensor:
+    torch.full((2,), value, dtype=x.dtype, device="cpu")  # refuses a value that overflows
+    return aten.constant_pad_nd(x, padding, value)
+
+
+@lowering(aten.constant_pad_nd.default, meta=_constant_pad_meta)
 def constant_pad(x: Array, padding: Sequence[int], value: Any) -> Array:
     widths = [(0, 0, 0)] * x.ndim
     for axis, before, after in _widths(padding, x.ndim):

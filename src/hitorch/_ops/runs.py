@@ -11,7 +11,7 @@ from hitorch._ops.checks import check
 from hitorch._ops.indexing import read_at, write_at
 from hitorch._ops.masks import compacted, counting_dtype
 from hitorch._ops.registry import aten, lowering
-from hitorch._ops.sorting import order_keys, stable_order
+from hitorch._ops.sorting import differs_from_previous, order_keys, stable_order
 from hitorch._ops.steps import define_step
 
 DISTINCT_ROWS = define_step(
@@ -45,9 +45,7 @@ def distinct_rows(x: Array, consecutive: bool) -> tuple[Any, ...]:
     rows = x.reshape(size, -1)
     order = jnp.arange(size) if consecutive else _lexical_order(rows)
     rows = read_at(rows, order)
-    keys = order_keys(rows)
-    differs = (keys != jnp.roll(keys, 1, 0)) | jnp.isnan(rows)
-    starts_run = differs.any(1) | (jnp.arange(size) == 0)
+    starts_run = differs_from_previous(rows, 0).any(1) | (jnp.arange(size) == 0)
     run = jnp.cumsum(starts_run, dtype=counting_dtype(size)) - 1
     return (
         run[-1] + 1,

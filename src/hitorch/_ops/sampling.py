@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.checks import check
@@ -19,7 +20,7 @@ from hitorch._ops.sorting import stable_order, top_positions
 def _fills(op: Any, *parameters: str, related: bool = False) -> Callable[..., Any]:
     """For an operator that overwrites `self`. `related` parameters are valid only together."""
     shaped_by = parameters if related else ()
-    return lowering(op, unread=["self"], operands=parameters, shaped_by=shaped_by)
+    return lowering(op, unread=["self"], operands=parameters, shaped_by=shaped_by, any_size=True)
 
 
 def open_uniform(key: Array, shape: Sequence[int]) -> Array:
@@ -65,14 +66,18 @@ def normal(target: ShapeDtypeStruct, mean: Any, std: Any, *, key: Array) -> Arra
     return _by_parts(draw, target)
 
 
-@lowering(aten.normal.Tensor_float, operands=["std"])
+@lowering(aten.normal.Tensor_float, operands=["std"], any_size=True)
 def normal_around(mean: Array, std: Any, *, key: Array, out: ShapeDtypeStruct) -> Array:
     noise = normal(out, 0.0, 1.0, key=key)
     return noise * cast(std, noise.dtype) + cast(mean, noise.dtype)
 
 
-@lowering(aten.normal.Tensor_Tensor)
-@lowering(aten.normal.float_Tensor, operands=["mean"])
+def _normal_meta(mean: torch.Tensor, std: torch.Tensor, **_: Any) -> torch.Tensor:
+    return aten.normal(mean, std).to(mean.dtype)
+
+
+@lowering(aten.normal.Tensor_Tensor, meta=_normal_meta, any_size=True)
+@lowering(aten.normal.float_Tensor, operands=["mean"], any_size=True)
 def normal_with_spreads(mean: Array, std: Array, *, key: Array, out: ShapeDtypeStruct) -> Array:
     check(std >= 0, RuntimeError, "normal expects all elements of std >= 0.0")
     return normal_around(mean, std, key=key, out=out)
@@ -124,12 +129,16 @@ def integers_from_zero(target: ShapeDtypeStruct, high: Any = None, *, key: Array
 
 
 @lowering(aten.randperm.default, aten.randperm.generator)
-def randperm(n: int, *, key: Array) -> Array:
+def randperm(n: int, *, key: Array, out: ShapeDtypeStruct) -> Array:
+    if is_floating(out.dtype) and n - 1 > _largest_integer(out.dtype):
+        raise RuntimeError(f"randperm: {out.dtype} cannot hold all integers below {n}. Use int64.")
     return stable_order(jax.random.bits(key, (n,), np.uint64), 0)
 
 
 @lowering(aten.multinomial.default)
 def multinomial(weights: Array, count: int, replacement: bool, *, key: Array) -> Array:
+    if not is_floating(weights.dtype):
+        raise RuntimeError("multinomial only supports floating-point dtypes for input.")
     weights = cast(weights, np.float64)
     check(
         (weights >= 0) & (weights < np.inf),

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from hitorch._ops.dims import wrap_dim
 from hitorch._ops.indexing import read_along
 from hitorch._ops.masks import counting_dtype
-from hitorch._ops.promotion import is_floating, widen
+from hitorch._ops.promotion import is_complex, is_floating, widen
 from hitorch._ops.registry import aten, lowering
 
 Pair = tuple[Array, Array]
@@ -17,6 +17,8 @@ Pair = tuple[Array, Array]
 
 def order_keys(x: Array) -> Array:
     """Integers in the order of `x`. `~` reverses it, and subnormal numbers stay distinct."""
+    if is_complex(x.dtype):
+        raise RuntimeError("Complex numbers have no order. Sort by .real, .imag or .abs().")
     if not is_floating(x.dtype):
         return x.astype(np.int8) if x.dtype == np.bool_ else x
     if x.dtype.itemsize == 1:
@@ -24,6 +26,12 @@ def order_keys(x: Array) -> Array:
     bits = x.view(f"int{8 * x.dtype.itemsize}")
     largest = np.iinfo(bits.dtype).max
     return jnp.where(jnp.isnan(x), largest, jnp.where(bits < 0, -(bits & largest), bits))
+
+
+def differs_from_previous(x: Array, axis: int) -> Array:
+    """The first element is compared with the last. NaN differs from everything."""
+    keys = order_keys(x)
+    return (keys != jnp.roll(keys, 1, axis)) | jnp.isnan(x)
 
 
 def _positions(x: Array, axis: int) -> Array:
@@ -38,7 +46,7 @@ def _picked(x: Array, index: Array, axis: int, out: Any) -> Pair:
     return read_along(x, index, axis).reshape(out[0].shape), index.reshape(out[1].shape)
 
 
-@lowering(aten.sort.default, aten.sort.stable)
+@lowering(aten.sort.default, aten.sort.stable, any_size=True)
 def sort(x: Array, dim: int, descending: bool, *, out: Any, stable: bool | None = None) -> Pair:
     axis, x = wrap_dim(dim, x.ndim), jnp.atleast_1d(x)
     keys = order_keys(x)
@@ -81,12 +89,12 @@ def _median_position(x: Array, axis: int, ignore_nan: bool) -> Array:
 
 
 def _register_median(packet: Any, ignore_nan: bool) -> None:
-    @lowering(packet.dim)
+    @lowering(packet.dim, any_size=True)
     def along_dim(x: Array, dim: int, keepdim: bool, *, out: Any) -> Pair:
         axis, x = wrap_dim(dim, x.ndim), jnp.atleast_1d(x)
         return _picked(x, _median_position(x, axis, ignore_nan), axis, out)
 
-    @lowering(packet.default)
+    @lowering(packet.default, any_size=True)
     def of_all(x: Array, *, out: ShapeDtypeStruct) -> Any:
         if not x.size:
             # The CPU converts a NaN to the dtype, which gives the lowest of the wide integers.
@@ -100,12 +108,12 @@ _register_median(aten.median, ignore_nan=False)
 _register_median(aten.nanmedian, ignore_nan=True)
 
 
-@lowering(aten.mode.default)
+@lowering(aten.mode.default, any_size=True)
 def mode(x: Array, dim: int, keepdim: bool, *, out: Any) -> Pair:
     """The smallest of the most frequent values, and its last position."""
     axis, x = wrap_dim(dim, x.ndim), jnp.atleast_1d(x)
     order = stable_order(order_keys(x), axis)
     ordered, rank = read_along(x, order, axis), _positions(x, axis)
-    run_start = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, axis), rank, 0), axis)
+    run_start = lax.cummax(jnp.where(differs_from_previous(ordered, axis), rank, 0), axis)
     longest = jnp.argmax(rank - run_start, axis, keepdims=True)
     return _picked(x, read_along(order, longest, axis), axis, out)

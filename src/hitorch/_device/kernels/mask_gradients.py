@@ -26,7 +26,7 @@ def _assigned(
         return aten.index_put(x, [*[None] * dim, *positions], values, accumulate)
     rows = x.flatten(dim, dim + mask.dim() - 1)
     selected = mask.reshape(-1, *[1] * (rows.dim() - dim - 1))
-    values = values.to(x.device)
+    values = values.to(x.device, x.dtype)
     return torch.where(selected, rows + values if accumulate else values, rows).view_as(x)
 
 

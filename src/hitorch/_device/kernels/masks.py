@@ -90,7 +90,8 @@ def count_of_values(
 ) -> int | None:
     """How many elements the mask has to select, or None if `values` suits any number."""
     _check_mask(self, dim, mask)
-    if values.dtype != self.dtype:
+    # PyTorch treats a single value as `masked_fill_` does, and converts it.
+    if values.dtype != self.dtype and values.numel() != 1:
         raise RuntimeError(
             "Index put requires the source and destination dtypes match, got "
             f"{self.dtype} for the destination and {values.dtype} for the source."
@@ -132,7 +133,9 @@ def index_put(
         return lowered(aten._index_put_impl_.default)(self, positions, values, accumulate)
     dim, mask = found
     count = count_of_values(self, dim, mask, values)
-    if count is not None and ACTIVE.trace is None and on_device(values):
+    if values.numel() == 1 and values.dim():
+        values = values.view(())  # which may then be on the CPU
+    elif count is not None and ACTIVE.trace is None and on_device(values):
         # At one length for every count, the values need one program.
         values = _padded_on_host(values, dim + mask.dim() - self.dim() - 1, mask.numel())
     return lowered(ASSIGN_SELECTED)(self, dim, mask, values, count, accumulate)

@@ -6,6 +6,7 @@ import torch
 
 from hitorch._compat.torch_dispatch import composite_kernel
 from hitorch._device.dispatch import kernel, lowered
+from hitorch._device.out_forms import derive_out_form
 from hitorch._device.tensors import require_first_device
 from hitorch._ops.factories import INTEGER_RANGE
 from hitorch._ops.registry import aten
@@ -24,6 +25,10 @@ def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> torch.Tensor:
 @kernel(aten.rrelu_with_noise_.default)
 def rrelu_in_place(self: torch.Tensor, *args: Any) -> torch.Tensor:
     return self.copy_(aten.rrelu_with_noise(self, *args))
+
+
+# torch's own `out=` form is device-independent, but lists the devices that it allows.
+kernel(aten.mode.values)(derive_out_form(aten.mode.values, aten.mode.default, aten.mode.default))
 
 
 def _check_quantiles(op: Any) -> None:
