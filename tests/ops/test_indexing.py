@@ -189,6 +189,7 @@ def test_writing_rows_is_a_scatter():
     bincount=lambda x, mask, v: mask.long().bincount(minlength=4) * x * v[0],
     repeats=lambda x, mask, v: x.repeat_interleave(mask.long(), 0, output_size=2) * v,
 )
+@pytest.mark.filterwarnings("ignore::hitorch.RecompilationWarning")
 def test_compiled_with_gradients(function):
     def step(x, mask, values):
         result = function(x, mask, values)
