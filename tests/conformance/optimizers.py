@@ -6,7 +6,7 @@ import functools
 import torch
 from torch.testing._internal.common_optimizers import optim_db
 
-from conformance.comparison import require_close, to_cpu
+from conformance.comparison import require_close, tensors_in, to_cpu
 
 # RAdam changes its rule at the sixth step.
 STEPS = 7
@@ -33,7 +33,8 @@ def _train(info, options, device):
                 parameter.grad = parameter.grad.to_sparse()
         return loss
 
-    for _ in range(STEPS):
+    # One step of L-BFGS is many iterations.
+    for _ in range(2 if info.step_requires_closure else STEPS):
         optimizer.step(closure)
     # The state of L-BFGS is the quotients of the rounding errors that remain at the minimum.
     state = {} if info.step_requires_closure else optimizer.state_dict()["state"]
@@ -46,7 +47,7 @@ def _check(info, implementation):
         try:
             expected = _train(info, options, "cpu")
         except (RuntimeError, ValueError):
-            if not implementation.get("foreach"):
+            if not (options.get("foreach") and tensors_in(options)):
                 raise
             continue  # the foreach forms refuse some hyperparameters that are tensors
         try:

@@ -3,9 +3,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import special
-
 from support import assert_matches_cpu, assert_raises_like_cpu, count_compilations, rand
+from torch import special
 
 INF, NAN = math.inf, math.nan
 FINITE = [0.0, -0.0, 1, -1, 0.1, 0.5, -0.5, 2, -2, 2.5, -2.5, 2.99, 3.01, -3.01, 20.5, -20.5, 41]
@@ -23,10 +22,30 @@ def name_of(fn):
 
 @pytest.mark.parametrize(
     "fn",
-    [torch.sign, torch.frac, torch.exp2, torch.angle, torch.frexp, torch.digamma, torch.lgamma]
-    + [special.erfcx, special.log_ndtr, special.ndtri, special.entr, special.airy_ai]
-    + [special.bessel_j1, special.bessel_y0, special.bessel_y1, special.modified_bessel_k1]
-    + [F.relu, F.elu, F.softplus, F.mish, F.softshrink, F.hardshrink],
+    [
+        torch.sign,
+        torch.frac,
+        torch.exp2,
+        torch.angle,
+        torch.frexp,
+        torch.digamma,
+        torch.lgamma,
+        special.erfcx,
+        special.log_ndtr,
+        special.ndtri,
+        special.entr,
+        special.airy_ai,
+        special.bessel_j1,
+        special.bessel_y0,
+        special.bessel_y1,
+        special.modified_bessel_k1,
+        F.relu,
+        F.elu,
+        F.softplus,
+        F.mish,
+        F.softshrink,
+        F.hardshrink,
+    ],
     ids=name_of,
 )
 def test_unary_functions_at_the_edges(fn):
@@ -36,8 +55,16 @@ def test_unary_functions_at_the_edges(fn):
 
 @pytest.mark.parametrize(
     "fn",
-    [torch.floor_divide, torch.remainder, torch.pow, torch.fmax, torch.xlogy, torch.logaddexp]
-    + [torch.maximum, special.chebyshev_polynomial_v],
+    [
+        torch.floor_divide,
+        torch.remainder,
+        torch.pow,
+        torch.fmax,
+        torch.xlogy,
+        torch.logaddexp,
+        torch.maximum,
+        special.chebyshev_polynomial_v,
+    ],
     ids=name_of,
 )
 def test_binary_functions_at_the_edges(fn):
@@ -81,6 +108,43 @@ def test_integer_operators_wrap(dtype):
 
 def test_complex_powers_of_zero():
     assert_matches_cpu(lambda device: torch.tensor([0j, 2j]).to(device) ** (1 + 1j))
+
+
+def test_scalars_that_are_rounded_to_bfloat16_first():
+    def program(device):
+        x = rand(12, dtype=torch.bfloat16).to(device) * 50
+        return x % 0.3, x.fmod(0.3), 1.01**x, x.div(x.flip(0), rounding_mode="trunc")
+
+    assert_matches_cpu(program)
+
+
+def test_ldexp_by_more_than_the_largest_exponent():
+    def program(device):
+        x = torch.tensor([1e-30, 0, 1e30, 3]).to(device)
+        return torch.ldexp(x, torch.tensor([150, 200, -160, 2]).to(device))
+
+    assert_matches_cpu(program)
+
+
+def test_conjugating_in_place_and_into_out():
+    def program(device):
+        z = rand(3, dtype=torch.complex64).to(device)
+        return torch.conj_physical(z, out=torch.empty_like(z)), z.conj_physical_()
+
+    assert_matches_cpu(program)
+
+
+def test_second_derivatives_in_forward_mode():
+    def program(device):
+        x = rand(4).to(device)
+        gradient = torch.func.grad(lambda x: F.glu(x).square().sum())
+        return torch.func.jvp(gradient, (x,), (x.flip(0),))
+
+    assert_matches_cpu(program)
+
+
+def test_a_bool_to_the_power_of_a_bool():
+    assert_matches_cpu(lambda device: torch.tensor([True, False]).to(device) ** True)
 
 
 def test_division_by_a_number_is_correctly_rounded():

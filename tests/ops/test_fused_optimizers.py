@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from support import assert_matches_cpu, count_compilations, rand
 
 OPTIMIZERS = [

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-
 from support import assert_matches_cpu, assert_raises_like_cpu, rand
 
 INF, NAN = math.inf, math.nan
@@ -11,7 +10,19 @@ ROWS = [[1, 3, 3, 1], [1, NAN, 5, NAN], [-INF] * 4, [INF, 0, INF, -INF], [0, 0, 
 
 @pytest.mark.parametrize(
     "name",
-    "max min argmax argmin nansum logsumexp cummax cummin logcumsumexp softmax log_softmax".split(),
+    [
+        "max",
+        "min",
+        "argmax",
+        "argmin",
+        "nansum",
+        "logsumexp",
+        "cummax",
+        "cummin",
+        "logcumsumexp",
+        "softmax",
+        "log_softmax",
+    ],
 )
 def test_ties_and_values_that_are_not_finite(name):
     assert_matches_cpu(lambda device: getattr(torch, name)(torch.tensor(ROWS).to(device), 1))
@@ -61,6 +72,25 @@ def test_equal_values_have_their_own_mean_and_no_variance():
         return x[0].mean(), torch.var_mean(x, 1)
 
     assert_matches_cpu(program, rtol=0, atol=0)
+
+
+def test_mean_is_not_rounded_to_half_before_summing():
+    assert_matches_cpu(lambda device: torch.tensor([1e5, -9e4]).to(device).mean(dtype=torch.half))
+
+
+def test_norm_of_complex_numbers_into_a_real_out():
+    def program(device):
+        z = rand(3, dtype=torch.complex64).to(device)
+        return torch.linalg.vector_norm(z, out=torch.zeros(()).to(device))
+
+    assert_matches_cpu(program)
+
+
+def test_an_out_whose_storage_must_grow():
+    def program(device):
+        return torch.cumsum(rand(3, 4).to(device), 0, out=torch.ones(6).to(device)[:0])
+
+    assert_matches_cpu(program)
 
 
 @pytest.mark.parametrize("mask_type", [0, 1, 2])

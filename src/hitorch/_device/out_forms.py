@@ -27,9 +27,12 @@ def derive_out_form(
         for name, out in zip(names, outs, strict=True):
             for target in leaves(out):
                 _check_target(op, name, target, inputs)
-        # Reductions and factories compute in the dtype of `out`.
+        # Reductions and factories compute in the dtype of `out`, but a norm of complex numbers,
+        # which is real, must not drop their imaginary parts first.
         if "dtype" in options and kwargs.get("dtype") is None and len(outs) == 1:
-            kwargs["dtype"] = outs[0].dtype
+            drops_imaginary = any(map(torch.is_complex, inputs)) and not outs[0].is_complex()
+            if not (drops_imaginary and "norm" in op.name()):
+                kwargs["dtype"] = outs[0].dtype
         if "device" in options:
             kwargs["device"] = DEVICE
         pairs = list(zip(leaves(outs), leaves(run(*args, **kwargs)), strict=True))

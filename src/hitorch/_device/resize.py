@@ -35,6 +35,8 @@ def _lay_out_again(buffer: Buffer, layout: Layout) -> None:
     elif kept and (buffer.array is not None or buffer.trace is not None):
         storage = download_storage(buffer)
         if layout.nbytes != old.nbytes:
+            # torch refuses to resize a storage that NumPy has seen, as the downloaded one.
+            storage = storage.clone()
             storage.resize_(layout.nbytes)
             storage[kept:].fill_(0)
         upload_storage(buffer, storage, layout)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +12,7 @@ from hitorch._ops.comparisons import maximum, minimum
 from hitorch._ops.promotion import Promotion, cast, widen
 from hitorch._ops.registry import aten, lowering
 
-ARITHMETIC = Promotion.ARITHMETIC
+ARITHMETIC, EXACT = Promotion.ARITHMETIC, Promotion.EXACT
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -143,7 +144,7 @@ def mish_backward(grad: Array, x: Array) -> Array:
     return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))
 
 
-@lowering(aten.hardshrink, promote=ARITHMETIC)
+@lowering(aten.hardshrink, promote=EXACT)
 def hardshrink(x: Array, width: Any) -> Array:
     return shrink_backward(x, x, width)
 
@@ -153,7 +154,7 @@ def softshrink(x: Array, width: Any) -> Array:
     return jnp.where(x > width, x - width, jnp.where(x < -width, x + width, x * 0))
 
 
-@lowering(aten.hardshrink_backward, aten.softshrink_backward, promote=ARITHMETIC)
+@lowering(aten.hardshrink_backward, aten.softshrink_backward, promote=EXACT)
 def shrink_backward(grad: Array, x: Array, width: Any) -> Array:
     return jnp.where(jnp.abs(x) <= width, 0, grad)
 
@@ -161,6 +162,18 @@ def shrink_backward(grad: Array, x: Array, width: Any) -> Array:
 @lowering(aten._add_relu, promote=ARITHMETIC, unpromoted=["alpha"])
 def add_relu(x: Array, y: Array, alpha: Any) -> Array:
     return relu(add(x, y, alpha))
+
+
+@lowering(aten.glu_backward_jvp)
+def glu_backward_jvp(
+    result: Array, grad: Array, x: Array, grad_tangent: Array, x_tangent: Array, dim: int
+) -> Array:
+    def backward(grad: Array, x: Array) -> Array:
+        value, logit = jnp.split(x, 2, dim)
+        gate = lax.logistic(logit)
+        return jnp.concatenate([grad * gate, grad * value * gate * (1 - gate)], dim)
+
+    return jax.jvp(backward, (widen(grad), widen(x)), (widen(grad_tangent), widen(x_tangent)))[1]
 
 
 @lowering(aten.glu_jvp)

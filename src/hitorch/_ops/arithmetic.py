@@ -3,13 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
 from hitorch._ops.division import quotient
-from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact
+from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact, widen
 from hitorch._ops.registry import aten, lowering
 
-ARITHMETIC = Promotion.ARITHMETIC
+ARITHMETIC, EXACT = Promotion.ARITHMETIC, Promotion.EXACT
 
 
 def scaled(x: Array, factor: Any) -> Array:
@@ -70,8 +71,10 @@ def _integer_power(base: Array, exponent: Array) -> Array:
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, result)
 
 
-@lowering(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=ARITHMETIC)
+@lowering(aten.pow.Tensor_Tensor, aten.pow.Scalar, promote=EXACT)
 def power(base: Array, exponent: Array) -> Array:
+    """Unlike a product, it rounds a scalar to a 16-bit dtype before computing in float32."""
+    base, exponent = widen(base), widen(exponent)
     if not is_inexact(base.dtype):
         return _integer_power(base, exponent)
     if is_complex(base.dtype):
@@ -79,12 +82,19 @@ def power(base: Array, exponent: Array) -> Array:
     return lax.pow(*jnp.broadcast_arrays(base, exponent))
 
 
-@lowering(aten.pow.Tensor_Scalar, promote=ARITHMETIC, special=[0, 1, 2, 3, -1, -2, 0.5, -0.5])
+def _power_meta(base: torch.Tensor, exponent: Any) -> torch.Tensor:
+    """torch's own makes int64 of a bool to the power of a bool."""
+    return torch.empty_like(base, dtype=torch.result_type(base, exponent))
+
+
+@lowering(
+    aten.pow.Tensor_Scalar, promote=EXACT, special=[0, 1, 2, 3, -1, -2, 0.5, -0.5], meta=_power_meta
+)
 def power_by_number(base: Array, exponent: Any) -> Array:
     """PyTorch computes these exponents by multiplying and by roots, which differ at -inf."""
     if isinstance(exponent, Array):
         return power(base, exponent)
-    exponent = exponent.real
+    base, exponent = widen(base), exponent.real
     if exponent == 0:
         return jnp.ones_like(base)
     if exponent == 1:

@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.checks import check
-from hitorch._ops.promotion import Promotion, cast, is_inexact
+from hitorch._ops.promotion import Promotion, cast, is_inexact, widen
 from hitorch._ops.registry import aten, lowering
 
-ARITHMETIC = Promotion.ARITHMETIC
+ARITHMETIC, EXACT = Promotion.ARITHMETIC, Promotion.EXACT
 
 
 def quotient(x: Array, y: Any) -> Array:
@@ -35,12 +35,14 @@ def _is_rounded_up(truncated_remainder: Array, divisor: Array) -> Array:
 
 
 @lowering(aten.div, promote=ARITHMETIC)
-def divide(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
+def divide(x: Array, y: Array, *, out: ShapeDtypeStruct, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return quotient(x, y)
     if rounding_mode == "floor":
         return floor_divide(x, y)
-    return jnp.trunc(quotient(*_checked_operands("div", x, y)))
+    ratio = quotient(*_checked_operands("div", x, y))
+    # The CPU rounds a 16-bit quotient before truncating it, unless the divisor is a scalar.
+    return jnp.trunc(ratio if y.size == 1 else cast(ratio, out.dtype))
 
 
 @lowering(aten.floor_divide, promote=ARITHMETIC)
@@ -55,14 +57,15 @@ def floor_divide(x: Array, y: Array) -> Array:
     return jnp.where(y == 0, ratio, jnp.where(whole == 0, jnp.copysign(0, ratio), whole))
 
 
-@lowering(aten.fmod, promote=ARITHMETIC)
+@lowering(aten.fmod, promote=EXACT)
 def fmod(x: Array, y: Array) -> Array:
-    return lax.rem(*_checked_operands("fmod", x, y))
+    return lax.rem(*_checked_operands("fmod", widen(x), widen(y)))
 
 
-@lowering(aten.remainder, promote=ARITHMETIC)
+@lowering(aten.remainder, promote=EXACT)
 def remainder(x: Array, y: Array) -> Array:
-    rest = lax.rem(*_checked_operands("remainder", x, y))
+    x, y = _checked_operands("remainder", widen(x), widen(y))
+    rest = lax.rem(x, y)
     return jnp.where(_is_rounded_up(rest, y), rest + y, rest)
 
 

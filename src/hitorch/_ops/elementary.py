@@ -5,11 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.division import quotient
-from hitorch._ops.promotion import Promotion, cast, is_complex, is_inexact, widen
-from hitorch._ops.registry import aten, lowering
+from hitorch._ops.promotion import (
+    Promotion,
+    cast,
+    is_complex,
+    is_floating,
+    is_inexact,
+    math_dtype,
+    widen,
+)
+from hitorch._ops.registry import aten, functional_overloads, lowering
 
 ARITHMETIC = Promotion.ARITHMETIC
 
@@ -91,6 +99,22 @@ def frexp(x: Array) -> tuple[Array, Array]:
     return jnp.frexp(x)
 
 
+# In torch 2.11 autograd decomposes it, and so it has no overload to lower.
+@lowering(*functional_overloads(aten.ldexp))
+def ldexp(x: Array, exponent: Array, *, out: ShapeDtypeStruct) -> Array:
+    if is_inexact(exponent.dtype) or not is_floating(x.dtype):
+        dtype = math_dtype(out.dtype)
+        return cast(x, dtype) * exp2(cast(exponent, dtype))
+    # The power of two may overflow where the result does not, so apply it in three parts.
+    x = widen(x)
+    limit = jnp.finfo(x.dtype).maxexp - 2
+    remaining = cast(exponent, jnp.int64)
+    for _ in range(3):
+        part = jnp.clip(remaining, -limit, limit)
+        x, remaining = x * exp2(cast(part, x.dtype)), remaining - part
+    return x
+
+
 @lowering(aten.logaddexp, promote=ARITHMETIC)
 def logaddexp(x: Array, y: Array) -> Array:
     if not is_complex(x.dtype):
@@ -138,6 +162,7 @@ _FUNCTIONS: dict[Any, Callable[..., Array]] = {
     aten.deg2rad: jnp.deg2rad,
     aten.rad2deg: jnp.rad2deg,
     aten._conj_physical: jnp.conj,
+    aten.conj_physical_: jnp.conj,
     aten.hypot: jnp.hypot,
     aten.copysign: jnp.copysign,
 }

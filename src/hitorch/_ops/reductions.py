@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.dims import reduced_axes
 from hitorch._ops.division import quotient
-from hitorch._ops.promotion import cast, is_complex, is_floating, widen
+from hitorch._ops.promotion import cast, is_complex, is_floating, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
 
 Dims = int | Sequence[int] | None
@@ -43,7 +43,8 @@ def product(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtyp
 
 @reduction(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, *, out: ShapeDtypeStruct) -> Array:
-    return quotient(total(x, dim, keepdim, out=out), _count(x, reduced_axes(dim, x.ndim)))
+    x, axes = cast(x, math_dtype(out.dtype)), reduced_axes(dim, x.ndim)
+    return quotient(jnp.sum(x, axes, keepdims=keepdim), _count(x, axes))
 
 
 @reduction(aten.var_mean.correction)
