@@ -67,6 +67,7 @@ def test_bad_values_raise(function):
     put_dtype=lambda x, t: x.put(t([3]), t([1])),
     values_shape=lambda x, t: assigned(x, t([0, 1]), x[:3]),
     complex_sort=lambda x, t: x.cfloat().sort(),
+    boundary_matrix=lambda x, t: torch.bucketize(x, x),
     full_overflow=lambda x, t: torch.full(LARGE, 300, dtype=torch.int8, device=x.device),
     pad_overflow=lambda x, t: F.pad(x.char(), (1, 1), value=300),
 )
@@ -90,6 +91,10 @@ def test_a_failed_write_changes_nothing():
     assign_nothing=lambda x, t: assigned(x, x > 9, t([])),
     assign_other_dtype=lambda x, t: assigned(x, x > 0, t(1)),
     unique_slices=lambda x, t: (x > 0).unique(dim=-1, return_inverse=True, return_counts=True),
+    grown=lambda x, t: x.clone().resize_(30)[:24],
+    channels_last=lambda x, t: F.pad(
+        x[None].contiguous(memory_format=torch.channels_last), (1, 1, 1, 1), mode="reflect"
+    ).stride(),
     cropping_reflection=lambda x, t: F.pad(x, (3, -2, 2, -1), mode="reflect"),
 )
 def test_matches_cpu(function):

@@ -69,6 +69,8 @@ def embedding_bag(
     out: Any,
 ) -> tuple[Array, ...]:
     """The results for each bag, the bag of each index, the bags' sizes, and `_maxima`'s indices."""
+    if sample_weights is not None and sample_weights.dtype != weight.dtype:
+        raise RuntimeError("embedding_bag: per_sample_weights must have the dtype of the weight.")
     result, bag_of, sizes, winners = (jnp.zeros(each.shape, each.dtype) for each in out)
     if offsets.size:
         _check_offsets(offsets, len(indices), include_last_offset)

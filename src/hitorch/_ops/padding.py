@@ -69,8 +69,22 @@ def _backward(mode: str) -> Callable[..., Array]:
     return backward
 
 
+def _keeping_channels_last(op: Any, rank: int) -> Callable[..., torch.Tensor]:
+    """torch's meta kernel forgets the memory format that the CPU keeps."""
+
+    def meta(x: torch.Tensor, *args: Any) -> torch.Tensor:
+        result = op(x, *args)
+        layout = {(2, 4): torch.channels_last, (3, 5): torch.channels_last_3d}.get((rank, x.dim()))
+        if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+            return result
+        return result.contiguous(memory_format=layout)
+
+    return meta
+
+
 for _kind, _mode in (("reflection", "reflect"), ("replication", "edge")):
     for _rank in (1, 2, 3):
         _name = f"{_kind}_pad{_rank}d"
-        lowering(getattr(aten, _name).default)(_forward(_mode))
+        _op = getattr(aten, _name).default
+        lowering(_op, meta=_keeping_channels_last(_op, _rank))(_forward(_mode))
         lowering(getattr(aten, f"{_name}_backward").default, unread=["self"])(_backward(_mode))

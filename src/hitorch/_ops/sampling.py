@@ -11,7 +11,7 @@ import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.checks import check
-from hitorch._ops.promotion import cast, is_complex, is_floating, math_dtype, widen
+from hitorch._ops.promotion import cast, is_complex, is_floating, is_inexact, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
 from hitorch._ops.searching import bisect
 from hitorch._ops.sorting import stable_order, top_positions
@@ -188,7 +188,7 @@ def dropout(x: Array, p: Array, train: bool | None, *, key: Array) -> tuple[Arra
 
 @lowering(aten.native_dropout_backward.default, operands=["scale"])
 def dropout_backward(grad: Array, kept: Array, scale: Array) -> Array:
-    grad = widen(grad)
+    grad = widen(grad) if is_inexact(grad.dtype) else cast(grad, np.float64)
     # XLA turns a product with a converted mask into a selection, which would lose NaN.
     return grad * jnp.where(kept, cast(scale, grad.dtype), 0)
 

@@ -31,7 +31,7 @@ def bisect(boundaries: Array, values: Array, right: bool) -> Array:
     return lax.fori_loop(0, size.bit_length(), halve, (low, low + size))[0]
 
 
-@lowering(aten.searchsorted, promote=Promotion.EXACT, unpromoted=["sorter"])
+@lowering(aten.searchsorted, promote=Promotion.EXACT, unpromoted=["sorter"], any_size=True)
 def searchsorted(
     boundaries: Array,
     values: Array,
@@ -48,7 +48,7 @@ def searchsorted(
     return bisect(boundaries, rows, right or side == "right").reshape(values.shape)
 
 
-@lowering(aten.bucketize, promote=Promotion.EXACT)
+@lowering(aten.bucketize, promote=Promotion.EXACT, any_size=True)
 def bucketize(values: Array, boundaries: Array, *, out_int32: bool, right: bool) -> Array:
     return searchsorted(boundaries, values, out_int32=out_int32, right=right)
 

@@ -1,5 +1,6 @@
 """Judges for random operators, and for selections among equal values."""
 
+import dataclasses
 import itertools
 import math
 from unittest import mock
@@ -114,3 +115,17 @@ def any_position_of_the_rank(trial):
 @judge("mode")
 def any_position_of_the_mode(trial):
     _require_chosen(trial, _argument(trial.sample, 0, "dim", -1))
+
+
+@judge("sort", "argsort")
+def any_order_of_equal_values(trial):
+    sample = trial.sample
+    if trial.mode == "gradients" or sample.kwargs.get("stable"):
+        return require_close(trial.actual, trial.expected, loose=trial.mode == "gradients")
+    dim = _argument(sample, 0, "dim", -1)
+    if torch.is_tensor(trial.actual):
+        actual, expected = (
+            (sample.input.gather(dim, order), order) for order in (trial.actual, trial.expected)
+        )
+        trial = dataclasses.replace(trial, actual=actual, expected=expected)
+    _require_chosen(trial, dim)
