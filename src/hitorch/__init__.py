@@ -4,6 +4,7 @@ from hitorch import _compat, debug  # noqa: F401  (`_compat` refuses unsupported
 from hitorch._custom import register_lowering
 from hitorch._device.install import install as _install
 from hitorch._errors import FallbackWarning, RecompilationWarning, TraceError, UnsupportedOperator
+from hitorch._generation import compile_generate
 from hitorch._jit.api import jit
 from hitorch._jit.disk_cache import enable_compilation_cache
 from hitorch._jit.placement import device_put
@@ -15,6 +16,7 @@ __all__ = [
     "RecompilationWarning",
     "TraceError",
     "UnsupportedOperator",
+    "compile_generate",
     "debug",
     "device_put",
     "enable_compilation_cache",

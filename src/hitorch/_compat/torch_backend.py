@@ -9,6 +9,7 @@ import torch._tensor_str
 import torch.utils.backend_registration
 
 from hitorch._compat.torch_dispatch import cpu_kernel
+from hitorch._compat.torch_engine import device_guard
 
 NativeGenerator = torch._C.Generator
 
@@ -30,7 +31,9 @@ def claim_custom_device(name: str, module: ModuleType) -> None:
             "already holds it (torchax, for one, names itself 'jax'). Do not import that backend "
             "in this process; if torch loads it by itself, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(
+        name, module, device_guard=device_guard()
+    )
 
 
 def tensor_on(
@@ -69,27 +72,6 @@ def generator_identity(generator: Any) -> int:
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_conj(tensor, conj)
     torch._C._set_neg(tensor, neg)
-
-
-def keep_backward_on_calling_thread() -> None:
-    """Stop autograd from handing device work to a thread of its own.
-
-    The engine sizes its thread pool at the first backward of the process, so a device that is
-    registered later has no thread. JAX's trace state is per thread as well. The switch is
-    thread-local, which is why it is set round each run and not once.
-    """
-    variable: Any = torch.autograd.Variable
-    engine = variable._execution_engine
-
-    class CallingThreadEngine:
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            with torch.autograd.set_multithreading_enabled(False):
-                return engine.run_backward(*args, **kwargs)
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(engine, name)
-
-    variable._execution_engine = CallingThreadEngine()
 
 
 def wrap_value_formatter(wrap: Callable[[Callable[..., str]], Callable[..., str]]) -> None:

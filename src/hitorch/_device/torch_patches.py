@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from hitorch._compat.torch_backend import keep_backward_on_calling_thread, wrap_value_formatter
+from hitorch._compat.torch_backend import wrap_value_formatter
+from hitorch._compat.torch_engine import keep_backward_on_calling_thread
 from hitorch._device import torch_module
 from hitorch._device.dispatch import replace_kernel
 from hitorch._device.random import Generator
+from hitorch._device.safetensors_patch import patch_safetensors
 from hitorch._device.storage_methods import guard_storage_methods
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
@@ -64,6 +66,7 @@ def _refuse_dlpack_export() -> None:
 def patch_torch() -> None:
     keep_backward_on_calling_thread()
     guard_storage_methods()
+    patch_safetensors()
     wrap_value_formatter(_format_on_host)
     _refuse_dlpack_export()
     replace_kernel(aten._pin_memory.default, _pin_memory, "CPU")

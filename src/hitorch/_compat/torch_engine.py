@@ -1,0 +1,68 @@
+"""Making autograd's engine safe for a device that is defined in Python."""
+
+import ctypes
+import threading
+from typing import Any
+
+import torch
+
+
+class _Rescued(threading.local):
+    error: BaseException | None = None
+
+
+_rescued = _Rescued()
+
+
+class _DeviceGuard(torch._C._acc.DeviceGuard):
+    pass
+
+
+def device_guard() -> Any:
+    """The guard of which C++ asks the device's type, even while it unwinds.
+
+    When a hook raises in backward, a destructor asks with the exception still pending. An answer
+    would then count as an error, and abort the process. So the exception is put aside first.
+    """
+    # ctypes raises a pending exception after any call into the Python API.
+    raise_pending, rescued = ctypes.pythonapi.PyErr_Occurred, _rescued
+    device_type = torch._C._autograd.DeviceType.PrivateUse1  # type: ignore[attr-defined]
+
+    def type_() -> Any:
+        try:
+            raise_pending()
+        except BaseException as error:
+            rescued.error = error
+        return device_type
+
+    guard = _DeviceGuard()
+    # On the instance, as a search of the class fails while an exception is pending.
+    guard.type_ = type_  # type: ignore[method-assign]
+    return guard
+
+
+def keep_backward_on_calling_thread() -> None:
+    """Stop autograd from handing device work to a thread of its own.
+
+    The engine sizes its thread pool at the first backward of the process, so a device that is
+    registered later has no thread. JAX's trace state is per thread as well. The switch is
+    thread-local, which is why it is set round each run and not once.
+    """
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+
+    class CallingThreadEngine:
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                with torch.autograd.set_multithreading_enabled(False):
+                    return engine.run_backward(*args, **kwargs)
+            except Exception:
+                error, _rescued.error = _rescued.error, None
+                if error is None:
+                    raise
+            raise error
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+    variable._execution_engine = CallingThreadEngine()
