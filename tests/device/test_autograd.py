@@ -106,10 +106,12 @@ def test_stale_saved_tensor_is_refused(write):
     assert_raises_like_cpu(program)
 
 
-def test_error_in_backward_reaches_the_caller():
+@pytest.mark.parametrize("place", range(4))
+def test_error_in_a_hook_reaches_the_caller(place):
     x = leaf("jax", 2)
     y = x * 2
-    y.register_hook(lambda grad: 1 / 0)
+    registrars = [y.register_hook, y.grad_fn.register_hook, y.grad_fn.register_prehook]
+    [*registrars, x.register_post_accumulate_grad_hook][place](lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         y.sum().backward()
 

@@ -28,7 +28,8 @@ def test_writes_back_through_views(monkeypatch):
     x, expected = ramp(2, 3).to("jax"), ramp(2, 3)
     with warnings.catch_warnings(action="ignore"):
         ops.bump_(x[:, 1], 10)
-    assert_same(x, ops.bump_(expected[:, 1], 10)._base)
+    expected[:, 1] += 10
+    assert_same(x, expected)
 
 
 def test_raises_when_asked_to():

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._decomp
 import torch._prims_common
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -79,6 +81,17 @@ def float32_matmul_precision() -> str:
     The public getter raises once a program has used torch's per-backend settings.
     """
     return torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+
+
+def hidden_from_dynamo(fn: _Function) -> _Function:
+    """Between its graphs, Dynamo compiles every Python frame that starts, a kernel's included.
+
+    `torch.compiler.disable` would import Dynamo, and add to the cost of each call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
 
 
 @contextlib.contextmanager

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
+from hitorch._compat.torch_dispatch import hidden_from_dynamo
+
 
 class _Rescued(threading.local):
     error: BaseException | None = None
 
 
 _rescued = _Rescued()
-
-
-class _DeviceGuard(torch._C._acc.DeviceGuard):
-    pass
 
 
 def device_guard() -> Any:
@@ -28,6 +26,7 @@ def device_guard() -> Any:
     raise_pending, rescued = ctypes.pythonapi.PyErr_Occurred, _rescued
     device_type = torch._C._autograd.DeviceType.PrivateUse1  # type: ignore[attr-defined]
 
+    @hidden_from_dynamo
     def type_() -> Any:
         try:
             raise_pending()
@@ -35,10 +34,8 @@ def device_guard() -> Any:
             rescued.error = error
         return device_type
 
-    guard = _DeviceGuard()
-    # On the instance, as a search of the class fails while an exception is pending.
-    guard.type_ = type_  # type: ignore[method-assign]
-    return guard
+    # On the class itself: a search through base classes would clear the pending exception.
+    return type("DeviceGuard", (torch._C._acc.DeviceGuard,), {"type_": staticmethod(type_)})()
 
 
 def keep_backward_on_calling_thread() -> None:

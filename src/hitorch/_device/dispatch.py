@@ -15,6 +15,7 @@ from hitorch._compat.torch_dispatch import (
     OpOverload,
     OpOverloadPacket,
     has_kernel,
+    hidden_from_dynamo,
     schema_of,
     torch_decompositions,
 )
@@ -79,6 +80,7 @@ def _kernel_for(op: OpOverload) -> Callable[..., Any]:
     return lambda *args, **kwargs: unsupported(op, args, kwargs)
 
 
+@hidden_from_dynamo
 def _dispatch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _kernel_for(op)(*args, **kwargs)
 

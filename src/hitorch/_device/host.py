@@ -37,7 +37,8 @@ def numpy_view(tensor: torch.Tensor) -> np.ndarray:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A private copy of a CPU tensor. JAX reads its inputs later, and may keep their memory."""
-    return np.array(numpy_view(tensor.detach().resolve_conj().resolve_neg()), order="C")
+    # Cloning first also spares the caller's storage, which NumPy would make unresizable.
+    return numpy_view(tensor.detach().clone(memory_format=torch.contiguous_format))
 
 
 def upload(array: np.ndarray) -> Any:

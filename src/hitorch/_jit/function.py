@@ -12,7 +12,7 @@ from hitorch._boundary.host_program import GuardFailed
 from hitorch._boundary.operands import CallState, Captured
 from hitorch._boundary.record import record
 from hitorch._boundary.snapshot import Forwarding, Snapshot
-from hitorch._compat.torch_dispatch import float32_matmul_precision
+from hitorch._compat.torch_dispatch import float32_matmul_precision, hidden_from_dynamo
 from hitorch._compat.torch_tracing import (
     default_device_override,
     global_hook_tables,
@@ -87,7 +87,10 @@ class JitFunction(Forwarding):
         """A copy starts with an empty cache."""
         return JitFunction, (self.__wrapped__, self._options)
 
+    @hidden_from_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         if ACTIVE.trace is not None or Process.lost_jax or under_torch_transform():
             return self.__wrapped__(*args, **kwargs)
         with _CALL_LOCK:
