@@ -22,6 +22,12 @@ def lgamma(x: Array) -> Array:
     return jnp.where((x == 1) | (x == 2), 0, lax.lgamma(x))
 
 
+@lowering(aten.mvlgamma, promote=ARITHMETIC)
+def multivariate_lgamma(x: Array, p: int) -> Array:
+    terms = lgamma(x[..., None] - jnp.arange(p, dtype=x.dtype) / 2)
+    return terms.sum(-1) + p * (p - 1) * math.log(math.pi) / 4
+
+
 @lowering(aten.digamma, promote=ARITHMETIC)
 def digamma(x: Array) -> Array:
     return jnp.where(x == 0, -1 / x, jnp.where(x == jnp.inf, x, lax.digamma(x)))
