@@ -74,6 +74,8 @@ def _check(info, training):
             continue
         constructor = sample.constructor_input
         module = info.module_cls(*constructor.args, **constructor.kwargs).train(training)
+        # The samples of fractional pooling make a buffer of float64 whatever they are asked for.
+        module.float()
         try:
             _compare(module, sample.forward_input)
         except Exception as error:

@@ -104,20 +104,41 @@ def test_malformed_arguments(heads, mask):
     )
 
 
-def run_encoder(device, **options):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 2, **options).eval().to(device)
-    padding = torch.tensor([[False, False, True], [False, False, False]])
+TRAILING, SCATTERED = [[0, 0, 1], [0, 0, 0], [1, 1, 1]], [[1, 0, 0], [0, 0, 0], [0, 1, 0]]
+
+
+def run_encoder(device, padding, kind=nn.TransformerEncoderLayer, mask=None, **options):
+    encoder = nn.TransformerEncoder(kind(8, 2, 16, batch_first=True), 2, nn.LayerNorm(8), **options)
+    padding = torch.tensor(padding, dtype=torch.bool, device=device)
     with torch.no_grad():
-        result = encoder(rand(2, 3, 8).to(device), src_key_padding_mask=padding.to(device))
-    return result.cpu()[~padding]
+        mask = None if mask is None else mask.to(device)
+        result = encoder.eval().to(device)(rand(3, 3, 8).to(device), mask, padding)
+    assert type(result) is torch.Tensor
+    return result
 
 
-@pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_encoder_with_padding():
-    assert_matches_cpu(run_encoder, **CLOSE)
+@pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:.*mismatched", "ignore:Converting")
+@pytest.mark.parametrize(
+    ("padding", "options"),
+    [
+        (TRAILING, {}),
+        (TRAILING, {"mask_check": False}),
+        (TRAILING, {"enable_nested_tensor": False}),
+        (SCATTERED, {}),
+        (SCATTERED, {"mask": torch.ones(3, 3).triu(2) * -2}),
+    ],
+)
+def test_encoder_with_padding(padding, options):
+    assert_matches_cpu(lambda device: run_encoder(device, padding, **options), **CLOSE)
+
+
+def test_encoder_refuses_a_layer_that_would_attend_to_padding():
+    class Custom(nn.TransformerEncoderLayer):
+        def forward(self, x, **masks):
+            return x + F.scaled_dot_product_attention(x, x, x)
+
     with pytest.raises(UnsupportedOperator, match="enable_nested_tensor=False"):
-        run_encoder("jax", mask_check=False)
+        run_encoder("jax", TRAILING, Custom)
 
 
 def forward_and_backward(is_causal):

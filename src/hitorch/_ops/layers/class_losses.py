@@ -104,7 +104,12 @@ def _multilabel_losses(x: Array, target: Array) -> tuple[Array, Array]:
     return jnp.where(counts, excess, 0).sum((1, 2)) / x.shape[1], is_target
 
 
-@lowering(aten.multilabel_margin_loss_forward.default)
+def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[Any, ...]:
+    aten.multilabel_margin_loss_forward(x, target, reduction)
+    return x.new_empty(x.shape[:-1] if reduction == NONE else []), x.new_empty(target.shape)
+
+
+@lowering(aten.multilabel_margin_loss_forward.default, meta=_multilabel_meta)
 def multilabel_margin_loss(
     x: Array, target: Array, reduction: int, *, out: Sequence[ShapeDtypeStruct]
 ) -> tuple[Array, Array]:
