@@ -202,3 +202,9 @@ def test_interpolation_by_fractional_factors(mode, antialias, factor):
         return F.interpolate(x, scale_factor=factor, mode=mode, antialias=antialias)
 
     assert_matches_cpu(with_gradients(resize, rand(1, 2, 13, 6)), **CLOSE)
+
+
+def test_lazy_module_moves_before_its_first_call():
+    layer = nn.LazyBatchNorm1d().to("jax").double()
+    assert layer(rand(4, 3).to("jax", torch.float64)).shape == (4, 3)
+    assert layer.weight.device.type == layer.running_mean.device.type == "jax"

@@ -83,6 +83,8 @@ def to_copy(
 ) -> torch.Tensor:
     if layout not in (None, torch.strided) or self.layout != torch.strided:
         unsupported_layout(aten._to_copy.default)
+    if torch.nn.parameter.is_lazy(self):
+        self = self.data  # the parameter of a lazy module refuses to tell its shape
     stays = device is None or device.type == DEVICE_TYPE
     if stays and on_device(self):
         require_first_device(device)
