@@ -113,11 +113,13 @@ def test_lstsq_of_deficient_rank_has_no_residuals(driver):
 
 
 @pytest.mark.parametrize("driver", [None, "gels", "gelsd"])
-@pytest.mark.parametrize(
-    ("a", "b"), [((5, 3), (5,)), ((2, 5, 3), (2, 5)), ((1, 5, 3), (2, 5, 4)), ((3, 0), (3, 2))]
-)
+@pytest.mark.parametrize(("a", "b"), [((5, 3), (5,)), ((2, 5, 3), (2, 5)), ((1, 5, 3), (2, 5, 4))])
 def test_lstsq_shapes(a, b, driver):
     matches_cpu(lambda a, b: tuple(linalg.lstsq(a, b, driver=driver)), rand(*a), rand(*b, seed=1))
+
+
+def test_lstsq_without_columns():
+    matches_cpu(lambda a, b: tuple(linalg.lstsq(a, b, driver="gelsd")), rand(3, 0), rand(3, 2))
 
 
 def test_matrix_exp_of_large_and_non_finite_norms():

@@ -91,7 +91,7 @@ def _factor_one(a: Array, hermitian: bool) -> tuple[Array, ...]:
 
     full = jnp.tril(a) + _transposed(jnp.tril(a, -1), hermitian)
     zero = jnp.zeros((), rows.dtype)
-    start = zero, full, jnp.zeros_like(a), jnp.zeros_like(rows), zero
+    start: tuple[Array, ...] = zero, full, jnp.zeros_like(a), jnp.zeros_like(rows), zero
     _, _, factors, pivots, info = lax.while_loop(lambda state: state[0] < size, step, start)
     if hermitian:
         factors = jnp.where(rows[:, None] == rows, jnp.real(factors), factors)

@@ -95,7 +95,4 @@ def lstsq(
     else:
         x, rank, spectrum = _by_svd(a, b, rcond)
     residuals = jnp.square(jnp.abs(a @ x - b)).sum(-2)
-    if driver_name(driver) == "gels":
-        # For a matrix of zeros, LAPACK clears the rows in which it leaves the residuals too.
-        residuals = jnp.where((a == 0).all((-2, -1))[..., None], 0, residuals)
     return x.reshape(out[0].shape), residuals, rank, spectrum

@@ -19,16 +19,20 @@ def linalg_lowering(op: Any, meta: Any = None, **options: Any) -> Callable[[Any]
     """Like `lowering`, with the checks of dtypes that the meta kernels leave out."""
 
     def checked_meta(*args: Any, **kwargs: Any) -> Any:
-        results = (meta or op)(*args, **kwargs)
         first, *others = (each.dtype for each in args if isinstance(each, torch.Tensor))
         if first not in _FACTORED_DTYPES:
+            # The CPU refuses before it computes, with a type that varies by operator and release.
+            op(
+                *(torch.zeros_like(a, device="cpu") if torch.is_tensor(a) else a for a in args),
+                **kwargs,
+            )
             raise NotImplementedError(f"{op} is not implemented for {first}. Use float32.")
         if any(each != first and (each.is_floating_point or each.is_complex) for each in others):
             raise RuntimeError(
                 f"{op}: expected matrices of the same dtype, but got {[first, *others]}. "
                 "Convert them to one dtype."
             )
-        return results
+        return (meta or op)(*args, **kwargs)
 
     return lowering(op, meta=checked_meta, **options)
 
