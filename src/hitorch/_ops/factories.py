@@ -105,7 +105,7 @@ for _name in ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"):
 
 @lowering(aten.eye.default, aten.eye.m)
 def eye(*_: int, out: ShapeDtypeStruct) -> Array:
-    return jnp.eye(*out.shape, dtype=out.dtype)
+    return jnp.eye(out.shape[0], out.shape[1], dtype=out.dtype)
 
 
 def _kaiser_meta(length: int, *_: Any, **options: Any) -> torch.Tensor:
