@@ -9,6 +9,7 @@ from support import (
     count_compilations,
     ramp,
     rand,
+    run_python,
 )
 
 import hitorch
@@ -222,3 +223,35 @@ def test_a_compiled_assignment_checks_the_count(needs_gradient):
 def test_a_size_that_depends_on_data_is_refused_when_compiling(function):
     with pytest.raises(hitorch.TraceError):
         hitorch.jit(function)(torch.arange(3, device="jax"))
+
+
+def test_assignment_under_torch_func():
+    def program(device):
+        x, rows = rand(3, 4).to(device), torch.tensor([2, 0], device=device)
+
+        def loss(x):
+            return assigned(x, rows, x[1] * 2).square().sum()
+
+        return torch.func.vmap(torch.func.grad(loss))(torch.stack([x, -x])), torch.func.jvp(
+            loss, (x,), (x,)
+        )
+
+    assert_matches_cpu(program)
+
+
+def test_masks_work_in_a_forked_worker():
+    run_python("""
+        import torch, hitorch
+
+        x = torch.arange(4, device="jax")
+
+        def work(_):
+            y = x.clone()
+            y[y > 1] = torch.arange(7, 9, device="jax")
+            return y[y > 0].unique().bincount().tolist()
+
+        loader = torch.utils.data.DataLoader(
+            [0], num_workers=1, collate_fn=work, multiprocessing_context="fork"
+        )
+        assert list(loader) == [[0, 1, 0, 0, 0, 0, 0, 1, 1]]
+    """)

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.comparison import Wrong
-from conformance.judges.indexing import require_same_distribution
+from conformance.judges import Trial
+from conformance.judges.indexing import require_same_distribution, same_distribution
 from support import assert_raises_like_cpu, assert_same, rand
 
 N = 20_000
@@ -51,6 +52,24 @@ def test_distribution(sample):
 def test_the_comparison_sees_a_small_shift():
     with pytest.raises(Wrong):
         require_same_distribution(columns(rand(N) + 0.1), columns(rand(N, seed=1)))
+
+
+FAULTS = {
+    "shifted": lambda: torch.randn(100) + 0.2,
+    "wider": lambda: torch.randn(100) * 1.2,
+    "one_draw_for_all": lambda: torch.randn(1).expand(100),
+    "the_same_each_time": lambda: rand(100),
+}
+
+
+@pytest.mark.parametrize("faulty", FAULTS.values(), ids=FAULTS)
+def test_the_judge_rejects(faulty):
+    def run(sample, device):
+        return torch.randn(100) if device == "cpu" else faulty()
+
+    torch.manual_seed(0)
+    with pytest.raises(Wrong):
+        same_distribution(Trial("float32", None, faulty(), torch.randn(100), run))
 
 
 def test_rounding_never_reaches_the_upper_bound():

@@ -7,6 +7,7 @@ import torch
 from hitorch._compat.torch_dispatch import OpOverload, unobserved
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.kernels.masks import first_rows
+from hitorch._device.stepwise import stepwise_kernel
 from hitorch._device.tensors import DEVICE
 from hitorch._device.tracing import ACTIVE
 from hitorch._device.transfer import require_values
@@ -55,7 +56,7 @@ def _unique(
 
 
 def _register_unique(op: OpOverload, dim_position: int | None, consecutive: bool) -> None:
-    @kernel(op)
+    @stepwise_kernel(op)
     def unique(self: torch.Tensor, *args: Any) -> Tensors:
         dim = None if dim_position is None or len(args) <= dim_position else args[dim_position]
         return _unique(op, self, *args, dim=dim, consecutive=consecutive)
@@ -68,7 +69,7 @@ _register_unique(aten.unique_consecutive.default, 2, consecutive=True)
 _register_unique(aten.unique_dim_consecutive.default, 0, consecutive=True)
 
 
-@kernel(aten.bincount.default)
+@stepwise_kernel(aten.bincount.default)
 def bincount(
     self: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0
 ) -> torch.Tensor:

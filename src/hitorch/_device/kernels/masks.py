@@ -8,6 +8,7 @@ import torch
 from hitorch._compat.torch_dispatch import unobserved
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.signature import mixed_devices
+from hitorch._device.stepwise import stepwise_kernel
 from hitorch._device.tensors import DEVICE, on_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._device.transfer import require_values
@@ -31,7 +32,7 @@ def first_rows(padded: torch.Tensor, count: int) -> torch.Tensor:
         return padded[:count].clone()
 
 
-@kernel(aten.nonzero.default)
+@stepwise_kernel(aten.nonzero.default)
 def nonzero(self: torch.Tensor) -> torch.Tensor:
     require_values(
         "Selecting by a boolean mask (x[mask], nonzero, ...), whose result has a size "
@@ -118,7 +119,7 @@ def _padded_on_host(values: torch.Tensor, axis: int, size: int) -> torch.Tensor:
         return padded.to(DEVICE)
 
 
-@kernel(aten._index_put_impl_.default)
+@stepwise_kernel(aten._index_put_impl_.default)
 def index_put(
     self: torch.Tensor,
     indices: Indices,

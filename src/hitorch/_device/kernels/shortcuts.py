@@ -7,12 +7,14 @@ import torch
 from hitorch._compat.torch_dispatch import composite_kernel
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.out_forms import derive_out_form
+from hitorch._device.stepwise import stepwise_kernel
 from hitorch._device.tensors import require_first_device
 from hitorch._ops.factories import INTEGER_RANGE
 from hitorch._ops.registry import aten
 
 
-@kernel(aten.arange.start, aten.arange.start_step)
+@stepwise_kernel(aten.arange.start)
+@stepwise_kernel(aten.arange.start_step)
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> torch.Tensor:
     """Decoding asks for new positions at every step. Those of one length share a plan."""
     is_plain = options.get("dtype") in (None, torch.int64) and not options.get("pin_memory")
