@@ -31,6 +31,9 @@ def rrelu_in_place(self: torch.Tensor, *args: Any) -> torch.Tensor:
 
 # torch's own `out=` form is device-independent, but lists the devices that it allows.
 kernel(aten.mode.values)(derive_out_form(aten.mode.values, aten.mode.default, aten.mode.default))
+# torch's own `out=` forms of these call a helper that only its built-in devices have.
+for _scan in (aten.cummax, aten.cummin):
+    kernel(_scan.out)(derive_out_form(_scan.out, _scan.default, _scan.default))
 # Autograd decomposes the functional form, so nothing is derived from that one.
 kernel(aten.conj_physical.out)(
     derive_out_form(aten.conj_physical.out, aten.conj_physical.default, aten._conj_physical)
