@@ -66,7 +66,8 @@ def _integer_power(base: Array, exponent: Array) -> Array:
         return jnp.where(bits & 1, result * square, result), square * square, bits >> 1
 
     # Of the negative powers only those of 1 and -1 are not 0, and parity decides them.
-    start = (jnp.ones_like(base), base, jnp.where(exponent < 0, exponent & 1, exponent))
+    bits = jnp.where(exponent < 0, exponent & 1, exponent)
+    start: tuple[Array, ...] = (jnp.ones_like(base), base, bits)
     result = lax.while_loop(lambda state: jnp.any(state[2] != 0), use_lowest_bit, start)[0]
     return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, result)
 

@@ -33,7 +33,7 @@ def _by_recurrence(degree: Array, linear: Array, step: _Step) -> Array:
         following = step(cast(k, linear.dtype), current, previous)
         return k + 1, jnp.where(k < degree, following, current), current
 
-    start = (jnp.int64(1), linear, jnp.ones_like(linear))
+    start: tuple[Array, ...] = (jnp.int64(1), linear, jnp.ones_like(linear))
     value = lax.while_loop(is_unfinished, advance, start)[1]
     return jnp.where(degree > 0, value, degree == 0)
 
