@@ -12,7 +12,9 @@ from hitorch._jit.api import jit
 
 
 def compile_graph(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`options` are those of `hitorch.jit`. Each new value of a dynamic size compiles once."""
     values = [node.meta.get("example_value") for node in graph.graph.nodes]

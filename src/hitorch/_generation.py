@@ -73,7 +73,9 @@ class _Decoding:
             self._padding = _bucket(length) - length
             self._capacity = _bucket(length) + _bucket(self._new_tokens)
             inputs = F.pad(sequences, (0, 0, self._padding, 0))
-        ids, _, positions = (each.clone(memory_format=torch.contiguous_format) for each in inputs.unbind(-1))
+        ids, _, positions = (
+            each.clone(memory_format=torch.contiguous_format) for each in inputs.unbind(-1)
+        )
         mask = F.pad(mask, (self._padding, self._capacity - self._padding - length))
         if extends:
             logits = self._generate.decode(model, self._cache, ids, mask, positions)
@@ -114,7 +116,9 @@ class CompiledGenerate:
         return CompiledGenerate, (self.model,)
 
     def cache_info(self) -> CacheInfo:
-        return CacheInfo(*map(sum, zip(self.prefill.cache_info(), self.decode.cache_info(), strict=True)))
+        return CacheInfo(
+            *map(sum, zip(self.prefill.cache_info(), self.decode.cache_info(), strict=True))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from transformers.modeling_outputs import CausalLMOutput
@@ -127,7 +131,11 @@ class CompiledGenerate:
 
         if model.device.type != "jax":
             return cls.generate(model, *args, **kwargs)
-        if asked := [name for name in _EAGER_OPTIONS if option(name) is not None and option(name) is not False]:
+        if asked := [
+            name
+            for name in _EAGER_OPTIONS
+            if option(name) is not None and option(name) is not False
+        ]:
             warnings.warn(
                 f"generate runs uncompiled because of `{asked[0]}`, and so compiles its operators "
                 "for each new length. Leave that argument out to use the compiled programs.",

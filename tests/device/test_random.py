@@ -25,7 +25,11 @@ def test_generators_have_streams_of_their_own(device):
     assert isinstance(generator, torch.Generator)
     assert generator.device.type == device
     default_state = torch.jax.get_rng_state()
-    first, state, second = draw(generator=generator), generator.get_state(), draw(generator=generator)
+    first, state, second = (
+        draw(generator=generator),
+        generator.get_state(),
+        draw(generator=generator),
+    )
     assert first != second
     assert draw(generator=generator.set_state(state)) == second
     assert draw(generator=generator.manual_seed(5)) == first

@@ -2,7 +2,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_matches_cpu, assert_raises_like_cpu, assert_same, count_compilations, ramp
+from support import (
+    assert_matches_cpu,
+    assert_raises_like_cpu,
+    assert_same,
+    count_compilations,
+    ramp,
+)
 
 import hitorch
 

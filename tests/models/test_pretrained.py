@@ -46,7 +46,12 @@ def test_distilgpt2_generates_eagerly_in_a_pipeline():
 @pytest.mark.full
 def test_t5_small():
     def run(device):
-        pipe = hf.pipeline("feature-extraction", hf.T5EncoderModel.from_pretrained(name), tokenizer=tokenizer, device=device)
+        pipe = hf.pipeline(
+            "feature-extraction",
+            hf.T5EncoderModel.from_pretrained(name),
+            tokenizer=tokenizer,
+            device=device,
+        )
         model = hf.AutoModelForSeq2SeqLM.from_pretrained(name).to(device)
         inputs = tokenizer(text, return_tensors="pt").to(device)
         return pipe(text, return_tensors=True), model.generate(**inputs, max_new_tokens=6)

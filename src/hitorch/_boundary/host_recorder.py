@@ -9,8 +9,8 @@ import torch
 from hitorch._boundary.cpu_stream import CpuStream
 from hitorch._boundary.host_program import HostProgram, Slot, TensorAt, copy_with_storage
 from hitorch._boundary.operands import CallState, Geometry
-from hitorch._compat.torch_dispatch import OpOverload, schema_of, unobserved
 from hitorch._compat.torch_backend import generator_identity
+from hitorch._compat.torch_dispatch import OpOverload, schema_of, unobserved
 from hitorch._compat.torch_tracing import storage_identity
 from hitorch._device.inference import leaves
 from hitorch._device.schemas import bind_arguments, is_written

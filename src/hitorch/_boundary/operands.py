@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from hitorch._boundary.snapshot import Snapshot
 from hitorch._compat.torch_tracing import storage_identity, tensor_hooks
@@ -40,11 +41,7 @@ class TensorFacts(NamedTuple):
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and not _is_uninitialized(tensor)
-
-
-def _is_uninitialized(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_lazy(tensor)
 
 
 def storage_key(tensor: torch.Tensor) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from hitorch._compat.torch_tracing import OPERATOR_MODULES
 from hitorch._device.tracing import is_framework_file, is_installed_package
 
 
@@ -23,6 +24,7 @@ _RUNTIME_PACKAGES = frozenset({*sys.stdlib_module_names, "hitorch", "jax", "jaxl
 _PLAIN_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
+@functools.lru_cache(maxsize=4096)
 def origin_of_module(name: str | None) -> Origin:
     package = (name or "").partition(".")[0]
     if package == "torch":
@@ -36,7 +38,6 @@ def origin_of_module(name: str | None) -> Origin:
     return Origin.LIBRARY if is_installed_package(filename) else Origin.USER
 
 
-@functools.lru_cache(maxsize=4096)
 def origin_of_class(cls: type) -> Origin:
     return Origin.USER if cls in _PLAIN_RECORDS else origin_of_module(cls.__module__)
 
@@ -46,7 +47,7 @@ def is_opaque(value: Any) -> bool:
     cls = type(value)
     if isinstance(value, type | types.ModuleType | enum.Enum | torch.Generator):
         return True
-    if cls.__module__.startswith(("torch._ops", "torch._library", "torch._C", "tqdm")):
+    if cls.__module__.startswith((*OPERATOR_MODULES, "tqdm")):
         return True
     has_state = hasattr(cls, "__slots__") or cls.__dictoffset__ != 0
     return origin_of_class(cls) is Origin.RUNTIME or not has_state

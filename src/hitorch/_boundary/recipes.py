@@ -45,7 +45,7 @@ class NewTensor(NamedTuple):
 class RecipeWriter:
     """Objects of the call's state are referred to by position. Others are copied if they can be."""
 
-    def __init__(self, trace: FunctionTrace, stand_ins: Mapping[int, int], windows: Any) -> None:
+    def __init__(self, trace: FunctionTrace, stand_ins: dict[int, int], windows: Any) -> None:
         state = trace.state
         self._trace = trace
         self._objects = {id(each): n for n, each in enumerate(state.objects)}

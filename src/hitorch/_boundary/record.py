@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import pickle
 import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,15 +72,12 @@ class _TensorBefore:
 
 def _untracked_state(state: CallState) -> list[Any]:
     """State that a function may use up and that we can neither replay nor put back."""
-    found: list[Any] = [random.getstate(), repr(np.random.get_state()[2:])]
-    found.append(np.random.get_state()[1].tobytes())  # type: ignore[index, union-attr]
+    found: list[Any] = [random.getstate(), pickle.dumps(np.random.get_state())]
     for each in state.objects:
         if isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
             found.append(each.getstate())
-        elif isinstance(each, np.random.Generator):
-            found.append(repr(each.bit_generator.state))
-        elif isinstance(each, np.random.RandomState):
-            found.append(repr(each.get_state()[2:]))
+        elif isinstance(each, np.random.Generator | np.random.RandomState):
+            found.append(pickle.dumps(each))
         elif isinstance(each, Iterator) and "next" in state.captured.snapshot.names:
             found.append(object())  # an iterator does not tell whether it has moved
     return found
@@ -174,7 +172,7 @@ def _tensor_changes(
 
 def _refuse_unusual_tensors(state: CallState) -> None:
     for position, tensor in enumerate(state.table.tensors):
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             raise TraceError(
                 f"`{state.path_of_tensor(position)}` belongs to a lazy module that has no shape "
                 "yet. Call the module once before compiling it."

@@ -41,7 +41,7 @@ class _CutHistory(torch.autograd.Function):
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         raise TraceError(
             f"backward() in a compiled function reaches `{ctx.path}`, which was computed outside "
             f"it.\n{user_line()}\nCompute it inside, detach() it, or call backward() outside."

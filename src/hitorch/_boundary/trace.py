@@ -111,9 +111,9 @@ class FunctionTrace(Trace):
             if buffer.trace is not None:
                 concrete_array(buffer)  # raises
             number = self.state.table.numbers.get(buffer)
-            source = (Source.HIDDEN, buffer) if number is None else (Source.STORAGE, number)
+            source, detail = (Source.HIDDEN, buffer) if number is None else (Source.STORAGE, number)
             self.input_of[buffer] = len(self.inputs)
-            self.outer[buffer] = self.new_input(*source, buffer.layout.struct)
+            self.outer[buffer] = self.new_input(source, detail, buffer.layout.struct)
         return self.outer[buffer]
 
     def write_outer(self, buffer: Buffer, array: jax.Array) -> None:

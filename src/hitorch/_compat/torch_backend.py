@@ -20,7 +20,7 @@ STORAGE_HOST_WRITERS = ("_set_from_file", "_byteswap")
 _UNCLAIMED = "privateuseone"
 _attach = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 _blank_tensor = torch._C._acc.create_empty_tensor
-storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer  # type: ignore[assignment]
+storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
 
 
 def claim_custom_device(name: str, module: ModuleType) -> None:

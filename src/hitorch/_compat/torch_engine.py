@@ -24,7 +24,7 @@ def device_guard() -> Any:
     """
     # ctypes raises a pending exception after any call into the Python API.
     raise_pending, rescued = ctypes.pythonapi.PyErr_Occurred, _rescued
-    device_type = torch._C._autograd.DeviceType.PrivateUse1  # type: ignore[attr-defined]
+    device_type = torch._C._autograd.DeviceType.PrivateUse1
 
     @hidden_from_dynamo
     def type_() -> Any:

@@ -11,6 +11,9 @@ import torch.nn.modules.module as module_hooks
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# Where the classes of operators live. Their objects fill caches as they are used.
+OPERATOR_MODULES = ("torch._ops", "torch._library", "torch._C")
+
 
 class DispatchMode(TorchDispatchMode):
     @classmethod

@@ -31,7 +31,8 @@ class Buffer:
     def __init__(self, layout: Layout, array: Any = None, trace: "Trace | None" = None) -> None:
         self.layout = layout
         self.trace = trace
-        self.array = self.traced = None
+        self.array: Any = None
+        self.traced: Any = None
         # Made through the storage interface, so the first tensor set on it chooses the layout.
         self.untyped = False
         self.counted = 0
@@ -44,9 +45,8 @@ class Buffer:
     def assign(self, layout: Layout, array: Any) -> None:
         """Take a concrete array, of a size that may be new."""
         self.layout = layout
-        self.array: Any = array
-        self.traced: Any = None
-        self.trace = None
+        self.array = array
+        self.trace = self.traced = None
         USAGE.current += layout.nbytes - self.counted
         self.counted = layout.nbytes
         if USAGE.current > USAGE.peak:

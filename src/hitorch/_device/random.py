@@ -116,7 +116,7 @@ class DeviceGenerator(NativeGenerator):
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceGenerator, (), self.get_state()
 
-    def __setstate__(self, state: torch.Tensor) -> None:
+    def __setstate__(self, state: Any) -> None:
         self.set_state(state)
 
 
@@ -127,7 +127,7 @@ DEFAULT_GENERATOR = DeviceGenerator().manual_seed(torch.initial_seed())
 def word_from_cpu_generator(
     generator: torch.Generator, run: Any = lambda op, args, kwargs: op(*args, **kwargs)
 ) -> torch.Tensor:
-    bounds = -(1 << 63), (1 << 63) - 1, []
+    bounds: Any = -(1 << 63), (1 << 63) - 1, []
     options = {"generator": generator, "device": torch.device("cpu")}
     return run(torch.ops.aten.randint.low_generator, bounds, options)
 

@@ -9,7 +9,7 @@ from hitorch._compat.torch_dispatch import Argument, OpOverload, overloads_of, s
 
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # Schemas store these defaults as integers.
-_ENUM_DEFAULTS = {
+_ENUM_DEFAULTS: dict[str, dict[Any, Any]] = {
     "dtype": {4: torch.int64},
     "memory_format": {0: torch.contiguous_format},
     "layout": {0: torch.strided},

@@ -37,7 +37,7 @@ def _blank(nbytes: int) -> _Storage:
 
 
 def _from_cpu(storage: _Storage) -> _Storage:
-    return _blank(storage.nbytes()).copy_(storage)  # type: ignore[return-value]
+    return _blank(storage.nbytes()).copy_(storage)
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ def _reduce_for_process(storage: _Storage) -> Any:
 
 
 def guard_storage_methods() -> None:
-    _Storage.__new__ = staticmethod(_construct)  # type: ignore[assignment]
+    _Storage.__new__ = staticmethod(_construct)  # type: ignore[method-assign]
     _override("new", lambda self: _blank(0))
     _override("clone", _clone)
     _override("cpu", lambda self: download_storage(storage_buffer(self)))

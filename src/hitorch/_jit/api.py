@@ -12,7 +12,7 @@ from hitorch._jit.options import Options, name_set
 
 
 @overload
-def jit(fn: torch.nn.Module, /, **options: Any) -> JitModule: ...  # type: ignore[overload-overlap]
+def jit(fn: torch.nn.Module, /, **options: Any) -> JitModule: ...
 @overload
 def jit(fn: Callable[..., Any], /, **options: Any) -> JitFunction: ...
 @overload

@@ -1,0 +1,44 @@
+PYTHON ?= python3.11
+MATRIX_PYTHON ?= python3.12
+VENV ?= .venv
+PYTEST = -m pytest -n 2
+
+.PHONY: demo test lint test-full test-matrix
+
+demo: $(VENV)/.runtime
+	$(VENV)/bin/python examples/train.py
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-full: $(VENV)/.dev
+	$(VENV)/bin/python $(PYTEST) -m ''
+	cd tests && ../$(VENV)/bin/python -m conformance.sweep
+
+test-matrix: test .venv-oldest/.ready .venv-newest/.ready
+	.venv-oldest/bin/python $(PYTEST)
+	.venv-newest/bin/python $(PYTEST)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-oldest/.ready: RELEASES = 'torch==2.11.*' jax==0.11.2
+.venv-newest/.ready: RELEASES = 'torch==2.16.*' jax==0.12.1
+# uv links large packages from its cache, where pip would copy gigabytes into each environment.
+.venv-oldest/.ready .venv-newest/.ready: $(VENV)/.dev
+	$(VENV)/bin/uv venv --quiet --clear --python $(MATRIX_PYTHON) $(@D)
+	$(VENV)/bin/uv pip install --quiet --python $(@D)/bin/python $(RELEASES) -e '.[test]' \
+		$(shell grep '^transformers' constraints.txt)
+	touch $@

@@ -1,0 +1,43 @@
+"""The examples, and every Python block of the manual."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(p.read_text())
+]
+
+
+def run_script(*argv, **environment):
+    program = f"import runpy, sys; sys.argv = {list(argv)}; "
+    return run_python(program + "runpy.run_path(sys.argv[0], None, '__main__')", **environment)
+
+
+def run_example(name, *arguments):
+    path = str(ROOT / "examples" / name)
+    return run_script(path, *arguments)
+
+
+def test_training_follows_the_cpu():
+    printed = run_example("train.py", "--steps", "40")
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", printed).groups())
+    assert last < 0.7 * first
+    assert float(re.search(r"20 steps: (\S+)", printed)[1]) < 1e-4
+
+
+def test_generation_equals_the_cpu():
+    printed = run_example("generate.py", "--model", "distilbert/distilgpt2", "--tokens", "12")
+    assert "compilations: 2\nThe tokens equal the CPU's." in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page, tmp_path):
+    """A page's blocks run in order in one file, and assert what the page says."""
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(BLOCK.findall(page.read_text())) + "\nprint('reached the end')")
+    assert "reached the end" in run_script(str(script), XDG_CACHE_HOME=str(tmp_path))
