@@ -110,6 +110,52 @@ def test_recorded_write_to_an_argument_is_refused():
     assert cache.tolist() == [0, 0, 0]
 
 
+def test_retained_gradients_and_hooks_inside():
+    def program(device, jit):
+        x = rand(3).to(device).requires_grad_()
+
+        @jit
+        def fn():
+            hidden = x * 2
+            hidden.retain_grad()
+            hidden.register_hook(lambda grad: grad * 3)
+            hidden.square().sum().backward()
+            return hidden
+
+        return fn().grad, x.grad
+
+    assert_compiles_like_cpu(program)
+
+
+def test_backward_hook_that_keeps_python_state_is_refused():
+    net, seen = nn.Linear(2, 2).to("jax"), []
+    net.register_full_backward_hook(lambda module, inputs, outputs: seen.append(outputs))
+    result = hitorch.jit(net)(rand(2).to("jax").requires_grad_())
+    with pytest.raises(hitorch.TraceError, match="inside the compiled function"):
+        result.sum().backward()
+    assert seen == []
+
+
+def test_write_to_one_of_two_aliased_results_is_refused():
+    x = rand(2, 2).to("jax").requires_grad_()
+    _, row = hitorch.jit(lambda: (y := x * 2, y[0]))()
+    with pytest.raises(RuntimeError, match="is a view"):
+        row.mul_(3)
+
+
+def test_compiled_function_under_the_callers_saved_tensor_hooks():
+    def program(device, jit):
+        x = rand(3).to(device).requires_grad_()
+        fn = jit(lambda t: t.sin().exp())
+        checkpoint(fn, x, use_reentrant=False).sum().backward()
+        with torch.autograd.graph.save_on_cpu():
+            offloaded = jit(torch.cos)(x)
+        offloaded.sum().backward()
+        return x.grad
+
+    assert_compiles_like_cpu(program)
+
+
 def test_torch_func_sees_through_a_compiled_function():
     def program(device, jit):
         return torch.func.grad(jit(lambda x: x.sin().sum()))(rand(3).to(device))

@@ -1,10 +1,12 @@
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
 import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,6 +93,52 @@ def test_globals_closures_and_attributes_are_watched(monkeypatch):
         return results, fn(x), fn(x)
 
     assert assert_compiles_like_cpu(program).cache_info() == (4, 1)
+
+
+def test_less_usual_holders_are_watched():
+    def program(device, jit):
+        class Scaled(nn.Module):
+            factor = 1
+
+            def forward(self, x):
+                return x * self.factor + x.shift + local.value + variable.get() + float(array[0])
+
+        x, local, array = ramp(2).to(device), threading.local(), np.zeros(1)
+        x.shift = local.value = 0
+        variable = contextvars.ContextVar("variable")
+        variable.set(0)
+        fn = jit(Scaled())
+        results = [fn(x)]
+        for holder, name in ((Scaled, "factor"), (x, "shift"), (local, "value")):
+            setattr(holder, name, 3)
+            results.append(fn(x))
+        variable.set(7)
+        results.append(fn(x))
+        array[0] = 9
+        return results, fn(x)
+
+    assert_compiles_like_cpu(program)
+
+
+def test_reordered_dicts_iterators_and_numpy_writes_stay_right():
+    def program(device, jit):
+        turns = collections.OrderedDict(a=ramp(2).to(device), b=-ramp(2).to(device))
+        numbers, flag = iter(range(9)), np.zeros(1)
+
+        @jit
+        def rotate():
+            first = next(iter(turns))
+            turns.move_to_end(first)
+            return turns[first] * 1
+
+        count, mark = jit(lambda: turns["a"] + next(numbers)), jit(lambda: flag.fill(1))
+        results = []
+        for _ in range(3):
+            flag.fill(0)
+            results.append((rotate(), count(), mark(), flag.tolist()))
+        return results
+
+    assert_compiles_like_cpu(program)
 
 
 def test_hooks_added_later_take_effect():

@@ -141,6 +141,22 @@ def test_optimizer_step_after_scheduler_step_is_refused():
     assert scheduler.last_epoch == 0
 
 
+def test_hyperparameters_read_and_written_by_the_function():
+    def program(device, jit):
+        x = rand(3).abs().to(device)
+        opt = optim.SGD([x], lr=0.5)
+
+        @jit
+        def fn():
+            opt.param_groups[0]["lr"] *= 0.5
+            lr = opt.param_groups[0]["lr"]
+            return lr, lr - x, x**lr, x.clamp(min=lr), torch.where(x > lr, x, lr), x.long() * lr
+
+        return [fn() for _ in range(3)], opt.param_groups[0]["lr"]
+
+    assert_compiles_like_cpu(program)
+
+
 def test_gradient_accumulation_through_arguments():
     def program(device, jit):
         net = Net().double().to(device)

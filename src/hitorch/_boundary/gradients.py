@@ -40,6 +40,14 @@ class Gradients:
     # What differentiating raises. That is no error until somebody does: a step returns its loss.
     failure: Failure | None = None
 
+    def refuse(self, deed: str) -> None:
+        self.values = []
+        self.failure = Failure(
+            TraceError,
+            f"The backward pass of this compiled function {deed}, and a backward() from outside "
+            "cannot repeat that. Call backward() inside the compiled function.",
+        )
+
 
 def _reached_from(tensor: torch.Tensor, targets: dict[Any, int], first_node: int) -> set[int]:
     found, seen, pending = set(), set(), [tensor.grad_fn]
@@ -103,12 +111,9 @@ def trace_gradients(
                 retain_graph=True,
                 allow_unused=True,
             )
-        if any(trace.outer[each] is not state_before.get(each) for each in trace.written):
-            raise TraceError(
-                "The backward pass of this compiled function writes to its state, as batch norm "
-                "does under checkpointing. Call backward() inside the compiled function."
-            )
         gradients.values = [None if each is None else traced_value(each) for each in grads]
+        if any(trace.outer[each] is not state_before.get(each) for each in trace.written):
+            gradients.refuse("writes to its state, as batch norm does under checkpointing")
     except Exception as error:
         kind = type(error) if isinstance(error, RuntimeError) else RuntimeError
         gradients.failure = Failure(kind, str(error))

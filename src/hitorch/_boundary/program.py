@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hitorch._boundary.gradients import Gradients, known_zeros, residuals_of
-from hitorch._boundary.host_program import GuardFailed, HostProgram, Slot
+from hitorch._boundary.host_program import GuardFailed, HostProgram, Slot, write_back
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.recipes import Frame, NewTensor, Recipe
 from hitorch._boundary.stand_ins import device_view
@@ -202,9 +202,7 @@ class Program:
         frame = Frame(state, tensors, values, {})
         result = effects.result(frame)
         for original, updated in effects.host_writes:
-            values[original.number].untyped_storage().copy_(
-                values[updated.number].untyped_storage()
-            )
+            write_back(values[original.number], values[updated.number])
         for generator, cursor in effects.cursors.items():
             if cursor.seed is None:
                 generator.take_words(cursor.draws)

@@ -131,6 +131,11 @@ class RecipeWriter:
         number = self._storages.get(buffer)
         if number is None and buffer.trace is not self._trace:
             return _constant(tensor)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise TraceError(
+                f"A compiled function cannot return or store a new {type(tensor).__name__}. "
+                "Use .as_subclass(torch.Tensor), and convert it back outside."
+            )
         index = len(self.new_tensors)
         self.originals.append(tensor)
         self.new_tensors.append(
@@ -144,16 +149,20 @@ class RecipeWriter:
                 is_leaf_with_grad=tensor.is_leaf and tensor.requires_grad,
             )
         )
-        if not (tensor.is_leaf and tensor.requires_grad) or id(tensor) in self._tensors:
-            return lambda frame: frame.tensors[index]
-        grad = self.write(tensor.grad)
+        retains_grad = tensor.retains_grad
+        grad = self.write(tensor.grad if tensor.is_leaf or retains_grad else None)
+        attributes = self.write_items(vars(tensor))
 
-        def with_grad(frame: Frame) -> Any:
-            if isinstance(frame.tensors[index], torch.Tensor):
-                frame.tensors[index].grad = grad(frame)
-            return frame.tensors[index]
+        def complete(frame: Frame) -> Any:
+            made = frame.tensors[index]
+            vars(made).update(attributes(frame))
+            if not made.is_meta and (gradient := grad(frame)) is not None:
+                made.grad = gradient
+            if retains_grad and not made.is_meta:
+                made.retain_grad()
+            return made
 
-        return with_grad
+        return complete
 
 
 def _slots_of(value: Any) -> list[Slots]:

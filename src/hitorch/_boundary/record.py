@@ -17,12 +17,17 @@ from hitorch._boundary.modes import watching
 from hitorch._boundary.operands import CallState, Geometry, storage_key
 from hitorch._boundary.program import Effects, Program, TensorChange
 from hitorch._boundary.recipes import RecipeWriter
+from hitorch._boundary.slots import Slots
 from hitorch._boundary.stand_ins import StandIns
 from hitorch._boundary.trace import FunctionTrace
 from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._compat.jaxprs import Graph
 from hitorch._compat.torch_dispatch import unobserved
-from hitorch._compat.torch_tracing import next_autograd_sequence_number, preserve_versions
+from hitorch._compat.torch_tracing import (
+    next_autograd_sequence_number,
+    preserve_versions,
+    without_saved_tensor_hooks,
+)
 from hitorch._device.buffer import Buffer
 from hitorch._device.tracing import ENDED, tracing
 from hitorch._errors import TraceError
@@ -76,6 +81,8 @@ def _untracked_state(state: CallState) -> list[Any]:
     for each in state.objects:
         if isinstance(each, random.Random) and not isinstance(each, random.SystemRandom):
             found.append(each.getstate())
+        elif isinstance(each, np.ndarray):
+            found.append(each.tobytes())
         elif isinstance(each, np.random.Generator | np.random.RandomState):
             found.append(pickle.dumps(each))
         elif isinstance(each, Iterator) and "next" in state.captured.snapshot.names:
@@ -105,6 +112,7 @@ def _run_and_note(
         undo.callback(trace.host.undo)
         plain = [n for n, facts in enumerate(table.facts) if facts.geometry is not None]
         undo.enter_context(preserve_versions([table.tensors[n] for n in plain]))
+        undo.enter_context(without_saved_tensor_hooks())
         stand_ins = StandIns(trace)
         before = {n: _TensorBefore(stand_ins.tensors.get(n, table.tensors[n])) for n in plain}
         for each in before.values():
@@ -141,8 +149,11 @@ def _run_and_note(
             written={buffer: trace.outer[buffer] for buffer in trace.written},
             failed=checks.first_failure(),
         )
+        contents = [slots.contents() for slots in state.slots]
         with watching(trace):
             effects.gradients = trace_gradients(trace, stand_ins, writer.originals, first_node)
+        if effects.gradients and any(map(Slots.changes_since, state.slots, contents)):
+            effects.gradients.refuse("changes Python state, as a hook may")
         reseeds = any(cursor.seed is not None for cursor in effects.cursors.values())
         with unobserved():
             effects.host_writes = trace.host.finish(
@@ -214,5 +225,7 @@ def record(
     if program.effects.strays:
         program.single_use = "the function stores a tensor in a place that hitorch cannot see"
     elif _untracked_state(state) != untracked:
-        program.single_use = "the function draws from Python's or NumPy's generator, or an iterator"
+        program.single_use = (
+            "the function changes a NumPy array, an iterator or a non-torch generator"
+        )
     return program

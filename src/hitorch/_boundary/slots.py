@@ -12,6 +12,8 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+# Among changes, the key of the new order of the keys, where additions and removals do not give it.
+_ORDER = object()
 
 
 class Slots:
@@ -37,6 +39,9 @@ class Slots:
 
 def difference(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
     changes = {key: value for key, value in after.items() if before.get(key, MISSING) is not value}
+    kept = [key for key in before if key in after]
+    if any(hash(a) != hash(b) for a, b in zip(kept, after, strict=False)):
+        changes[_ORDER] = tuple(after)
     return {**{key: MISSING for key in before if key not in after}, **changes}
 
 
@@ -57,7 +62,10 @@ class DictSlots(Slots):
 
     def update(self, changes: Mapping[Any, Any]) -> None:
         for key, value in changes.items():
-            if value is not MISSING:
+            if key is _ORDER:
+                for each in value:
+                    self._base.__setitem__(self.holder, each, self._base.pop(self.holder, each))
+            elif value is not MISSING:
                 self._base.__setitem__(self.holder, key, value)
             elif key in self.holder:
                 self._base.__delitem__(self.holder, key)
@@ -100,7 +108,7 @@ class AttributeSlots(Slots):
         for name, value in changes.items():
             if value is MISSING:
                 base.__delattr__(self.holder, name)
-            else:
+            elif name is not _ORDER:
                 base.__setattr__(self.holder, name, value)
 
 

@@ -5,10 +5,13 @@ recorded on one refers to the other by position.
 """
 
 import collections
+import contextvars
 import functools
+import inspect
 import itertools
 import operator
 import re
+import threading
 import types
 import weakref
 import zlib
@@ -27,6 +30,7 @@ from hitorch._boundary.origins import (
     origin_of_module,
 )
 from hitorch._boundary.slots import AttributeSlots, DictSlots, SequenceSlots, Slots, slot_names
+from hitorch._device.tracing import is_framework_file
 
 VALUE_TYPES = frozenset(
     {type(None), bool, int, str, bytes, range, type(...), torch.Size}
@@ -78,9 +82,13 @@ def _hyperparameters(group: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
+def _arity(hyperparameter: Any) -> tuple[int, ...]:
+    return (len(hyperparameter),) if type(hyperparameter) is tuple else ()
+
+
 def _group_state(group: Mapping[str, Any]) -> list[Any]:
     inputs = dict(_hyperparameters(group))
-    return [(key, np.shape(v) if key in inputs else id(v)) for key, v in group.items()]
+    return [(key, _arity(v) if key in inputs else id(v)) for key, v in group.items()]
 
 
 def _checksum(array: np.ndarray) -> Any:
@@ -109,13 +117,23 @@ class Snapshot:
         self.index: dict[int, int] = {}
         self._whole_dicts: list[dict[Any, Any]] = []
         self._sequences: list[Any] = []
+        self._sized: list[dict[str, Any]] = []
+        # The module of a function that was handed in counts as the user's, even once installed.
+        self._root_globals: set[int] = set()
         self._watched: list[tuple[Callable[[], Any], Any]] = []
         self._read_dicts: list[dict[str, Any]] = []
         self._read_keys: list[str] = []
         self._attribute_slots: list[Slots] = []
         # A queue, not recursion: chains of objects can be longer than Python's stack.
         self._pending: collections.deque[Any] = collections.deque()
-        self._pending.extend((-1, "{}", label, value, False) for label, value in roots)
+        for label, value in roots:
+            self._pending.append((-1, "{}", label, value, False))
+            if type(value) is types.FunctionType:
+                fn = inspect.unwrap(value)
+                if type(fn) is types.FunctionType and not is_framework_file(
+                    fn.__code__.co_filename
+                ):
+                    self._root_globals.add(id(fn.__globals__))
         while self._pending:
             self._visit(*self._pending.popleft())
 
@@ -132,7 +150,7 @@ class Snapshot:
         )
 
     def _current_lengths(self) -> list[int]:
-        return [*map(len, self._whole_dicts), *map(len, self._sequences)]
+        return [*map(len, self._whole_dicts), *map(len, self._sequences), *map(len, self._sized)]
 
     def _current_references(self) -> Iterator[Any]:
         flatten = itertools.chain.from_iterable
@@ -183,6 +201,7 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self.tensor_entries.append(position)
+            self._enter_dict_of(position, value, thorough=False)
             return cls, "tensor"
         if isinstance(value, dict | list | set | collections.deque):
             self._enter_container(position, value, thorough)
@@ -199,7 +218,14 @@ class Snapshot:
             return cls, "cell"
         if isinstance(value, np.ndarray):
             return cls, self._watch(functools.partial(_checksum, value))
-        if isinstance(value, type):
+        if isinstance(value, threading.local):
+            self._watch(threading.get_ident)
+            self._enter_dict_of(position, value, thorough)
+            return cls, "object"
+        if isinstance(value, contextvars.ContextVar):
+            current = self._watch(lambda: Identity(value.get(None)))
+            self._queue(position, ".get()", {None: current.value}, thorough)
+        elif isinstance(value, type):
             self._enter_class(position, value)
         elif cls is types.ModuleType and origin_of_module(value.__name__) is Origin.USER:
             self._enter_named(position, ".{}", vars(value), sorted(self.names & vars(value).keys()))
@@ -218,7 +244,9 @@ class Snapshot:
         contents = slots.contents()
         if any(value is group for group in self.groups):
             self._watch(functools.partial(_group_state, value))
-            contents.update((key, str(np.shape(v))) for key, v in _hyperparameters(value))
+            contents.update((key, str(_arity(v))) for key, v in _hyperparameters(value))
+            # `load_state_dict` puts the same keys in another order.
+            contents = dict(sorted(contents.items(), key=lambda item: str(item[0])))
         else:
             (self._whole_dicts if isinstance(value, dict) else self._sequences).append(value)
         self._queue(position, "[{!r}]", contents, thorough)
@@ -233,15 +261,17 @@ class Snapshot:
         thorough = thorough or inherits_library
         if names := slot_names(cls):
             self._enter_slots(position, ".{}", AttributeSlots(value, names), thorough)
-        if not cls.__dictoffset__:
-            return
+        if cls.__dictoffset__:
+            self._enter_dict_of(position, value, thorough)
+
+    def _enter_dict_of(self, position: int, value: Any, thorough: bool) -> None:
         attributes = vars(value)
         self.slots.append(DictSlots(attributes))
         if thorough or self.names & _REFLECTION:
             self._whole_dicts.append(attributes)
             self._queue(position, ".{}", dict(attributes), thorough)
         else:
-            self._watch(attributes.__len__)
+            self._sized.append(attributes)
             self._read(position, ".{}", attributes, [k for k in attributes if k in self.names])
 
     def _enter_slots(self, position: int, style: str, slots: Slots, thorough: bool) -> None:
@@ -275,6 +305,8 @@ class Snapshot:
         code = fn.__code__
         # `functools.wraps` copies `__module__`, so ask the globals whose code this is.
         origin = origin_of_module(fn.__globals__.get("__name__"))
+        if id(fn.__globals__) in self._root_globals:
+            origin = Origin.USER
         if origin is Origin.USER:
             attributes, global_names = names_in(code)
             self.names |= attributes

@@ -64,6 +64,13 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
+    """Those of the caller, such as checkpointing's, are for the compiled call as a whole."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
 def preserve_versions(tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     counted = tuple(each for each in tensors if not each.is_inference())
     return torch.autograd._unsafe_preserve_version_counter(counted)

@@ -1,5 +1,6 @@
 """Running one program: donating, checking, storing results and attaching their gradient."""
 
+import collections
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,9 @@ class Executable:
         self._written_tensors = [
             n for n, facts in enumerate(state.table.facts) if facts.storage in written
         ]
+        places = [(each.is_new_storage, each.storage) for each in program.effects.new_tensors]
+        shared = {place for place, count in collections.Counter(places).items() if count > 1}
+        self._aliases = {n for n, place in enumerate(places) if place in shared or not place[0]}
         self._backwards: dict[tuple[bool, ...], Any] = {}
         pure = program.pure(checks)
 
@@ -138,7 +142,7 @@ class Executable:
         tensors = program.make_tensors(state, outputs.new)
         if (gradients := program.effects.gradients) is not None:
             saved = [*outputs.residuals, *(read[n] for n in program.saved_reads)]
-            results = [tensors[n] for n in gradients.results]
+            results = [(tensors[n], n in self._aliases) for n in gradients.results]
             inputs = [state.table.tensors[n] for n in gradients.inputs]
             # With no input to differentiate by, the results must still require grad.
             inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
@@ -173,7 +177,8 @@ class _CompiledFunction(torch.autograd.Function):
         carrier = torch.empty(0, device="cpu")
         carrier.untyped_storage().residuals = saved  # type: ignore[attr-defined]
         ctx.save_for_backward(carrier)
-        return tuple(results)
+        # A write to one alias would not enter the other's history. Autograd refuses it for a view.
+        return tuple(each.view_as(each) if is_alias else each for each, is_alias in results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
