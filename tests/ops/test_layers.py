@@ -208,3 +208,32 @@ def test_lazy_module_moves_before_its_first_call():
     layer = nn.LazyBatchNorm1d().to("jax").double()
     assert layer(rand(4, 3).to("jax", torch.float64)).shape == (4, 3)
     assert layer.weight.device.type == layer.running_mean.device.type == "jax"
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_grid_sample_at_non_finite_points(rank):
+    x, grid = rand(1, 1, *[3] * rank), F.pad(torch.tensor([[NAN], [INF], [0.5]]), (0, rank - 1))
+    grid = grid.reshape(*[1] * rank, 3, rank)
+    assert_matches_cpu(
+        lambda device: F.grid_sample(x.to(device), grid.to(device), "bilinear", "reflection", False)
+    )
+
+
+def test_batch_norm_update_stats():
+    def program(device):
+        running = rand(2, 3).to(device)
+        return torch.batch_norm_update_stats(rand(4, 3).to(device), *running, 0.3), running
+
+    assert_matches_cpu(program)
+
+
+def test_multilabel_margin_loss_of_one_row_is_a_scalar():
+    def loss(x, target):
+        return F.multilabel_margin_loss(x, target, reduction="none")
+
+    assert_matches_cpu(with_gradients(loss, rand(4), torch.tensor([1, 1, -1, 3])))
+
+
+def test_evaluation_without_statistics_raises_where_the_cpu_crashes():
+    with pytest.raises(RuntimeError, match="running statistics"):
+        torch.native_batch_norm(rand(2, 2).to("jax"), None, None, None, None, False, 0.1, 1e-5)

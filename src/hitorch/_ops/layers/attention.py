@@ -55,7 +55,7 @@ def _attend(
 ) -> Array:
     scores = _grouped_product("...gqd,...kd->...gqk", query, key) * scale
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -jnp.inf)
+        scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if mask is not None:
         bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else mask
         scores = scores + bias.astype(scores.dtype)

@@ -126,6 +126,6 @@ def with_fused_kernel(
         if suits(query, key, mask, is_causal):
             # JAX raises these while tracing if the installed cuDNN is missing or too old.
             with contextlib.suppress(NotImplementedError, RuntimeError):
-                branches = {platform: run_fused, "default": run_portably}
+                branches: dict[str, Any] = {platform: run_fused, "default": run_portably}
                 return lax.platform_dependent(query, key, value, **branches)
     return run_portably(query, key, value)

@@ -21,7 +21,7 @@ _MOST_UNROLLED_TAPS = 4
 
 class _Axis(NamedTuple):
     size: int
-    count: int  # the new size
+    new_size: int
     factor: float | None
     align_corners: bool
     real: Any  # the NumPy type in which to compute
@@ -29,14 +29,14 @@ class _Axis(NamedTuple):
     @property
     def step(self) -> Any:
         if self.align_corners:
-            return self.real(self.size - 1 if self.count > 1 else 0) / max(self.count - 1, 1)
+            return self.real(self.size - 1 if self.new_size > 1 else 0) / max(self.new_size - 1, 1)
         if self.factor is not None and self.factor > 0:
             return self.real(1 / self.factor)
-        return self.real(self.size) / self.real(self.count)
+        return self.real(self.size) / self.real(self.new_size)
 
     @property
     def outputs(self) -> np.ndarray:
-        return np.arange(self.count, dtype=self.real)
+        return np.arange(self.new_size, dtype=self.real)
 
     @property
     def sources(self) -> np.ndarray:
@@ -67,7 +67,7 @@ def cubic(distance: Any, sharpness: float = -0.75, where: Any = np.where) -> Any
 
 
 def _linear_taps(axis: _Axis) -> _Taps | None:
-    if axis.size == axis.count:
+    if axis.size == axis.new_size:
         return None
     sources = np.maximum(axis.sources, 0)
     left = axis.floor(sources)
@@ -138,7 +138,7 @@ def _interpolate(
     x = widen(x)
     for n, axis in _axes(x.shape, sizes, factors, align_corners, real):
         taps = taps_for(axis)
-        if taps is not None and not (axis.size == axis.count and (taps.is_ragged or is_bytes)):
+        if taps is not None and not (axis.size == axis.new_size and (taps.is_ragged or is_bytes)):
             x = (_weighted_bytes if is_bytes else _weighted_sum)(x, n, taps)
     return x
 
@@ -177,8 +177,8 @@ def _nearest_positions(axis: _Axis, centred: bool, by_table: bool) -> np.ndarray
     axis = axis._replace(real=np.float32)
     if centred:
         return axis.floor((axis.outputs.astype(np.float64) + 0.5) * axis.step)
-    if axis.count in (axis.size, 2 * axis.size):
-        return np.arange(axis.count) * axis.size // axis.count
+    if axis.new_size in (axis.size, 2 * axis.size):
+        return np.arange(axis.new_size) * axis.size // axis.new_size
     return axis.floor(axis.outputs * axis.step)
 
 

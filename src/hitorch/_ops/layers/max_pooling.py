@@ -75,7 +75,7 @@ def _max_over(x: Array, windows: Sequence[Any]) -> Candidate:
     for axis, positions in enumerate(windows, x.ndim - rank):
         take = functools.partial(jnp.take, axis=axis - x.ndim, mode="clip")
         for _ in range(positions.ndim - 2):
-            take = jax.vmap(take)  # type: ignore[assignment]
+            take = jax.vmap(take)
         best = lax.reduce(tuple(take(each, positions) for each in best), loser, _better, [axis + 1])
     return best
 

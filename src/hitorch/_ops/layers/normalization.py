@@ -72,17 +72,27 @@ def _gradients_meta(
 def _batch_norm_meta(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
 ) -> tuple[Tensor, ...]:
+    if not x.is_floating_point():
+        raise NotImplementedError(
+            f"batch_norm is not implemented for {x.dtype}. Use a float dtype."
+        )
+    require(
+        x.numel() > 0 if training else mean is not None and variance is not None,
+        "batch_norm needs an input with elements in training, and running statistics otherwise.",
+    )
     dtype = _parameter_dtype(x, [x.shape[1]], weight, bias, mean, variance)
     saved = x.new_empty(x.shape[1] if training else 0, dtype=dtype)
     return empty_following(x.shape, x), saved, saved
 
 
+# The CPU's kernels cannot be probed: they crash on statistics that are missing or too short.
 @lowering(
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default,
     writes=_RUNNING,
     operands=["momentum"],
     meta=_batch_norm_meta,
+    probe=False,
 )
 def batch_norm(
     x: Array,
@@ -105,8 +115,6 @@ def batch_norm(
             None if old is None else rate * new.ravel() + (1 - rate) * widen(old)
             for old, new in ((running_mean, mean), (running_var, unbiased))
         ]
-    elif running_mean is None or running_var is None:
-        raise RuntimeError("batch_norm: running_mean and running_var are needed in evaluation.")
     else:
         mean, variance = _per_channel(running_mean, x), _per_channel(running_var, x)
     scale = lax.rsqrt(variance + eps)
@@ -119,6 +127,7 @@ def batch_norm(
 @lowering(
     aten._native_batch_norm_legit.no_stats,
     meta=lambda x, weight, bias, *rest: _batch_norm_meta(x, weight, bias, None, None, *rest),
+    probe=False,
 )
 def batch_norm_without_statistics(
     x: Array, weight: Optional, bias: Optional, training: bool, momentum: float, eps: float
@@ -135,6 +144,7 @@ def _with_update_meta(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     writes=_RUNNING,
     operands=["momentum"],
     meta=_with_update_meta,
+    probe=False,
 )
 def batch_norm_with_update(
     x: Array, weight: Optional, bias: Optional, mean: Array, var: Array, momentum: Array, eps: float
@@ -143,12 +153,29 @@ def batch_norm_with_update(
     return (*results, None), updates
 
 
+def _update_stats_meta(x: Tensor, mean: Any, variance: Any, momentum: float) -> tuple[Tensor, ...]:
+    return _batch_norm_meta(x, None, None, mean, variance, True)[1:]
+
+
+@lowering(
+    aten.batch_norm_update_stats.default,
+    writes=_RUNNING,
+    operands=["momentum"],
+    meta=_update_stats_meta,
+    probe=False,
+)
+def batch_norm_update_stats(
+    x: Array, running_mean: Optional, running_var: Optional, momentum: Array
+) -> tuple[list[Array], list[Optional]]:
+    updates = batch_norm(x, None, None, running_mean, running_var, True, momentum, 0)[1]
+    return [each.ravel() for each in _moments(widen(x), all_but(1, x.ndim))], updates
+
+
 def _batch_norm_backward_meta(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     dtype = next((each.dtype for each in rest[:5] if each is not None), x.dtype)
     return _gradients_meta(empty_following(x.shape, x), x.shape[1:2], dtype, rest[7])
 
 
-# The CPU kernel reads statistics without checking that they are there.
 @lowering(
     aten.native_batch_norm_backward.default,
     aten.batch_norm_backward.default,

@@ -34,7 +34,7 @@ def smooth_l1_loss_backward(
     grad: Array, x: Array, target: Array, reduction: int, beta: float
 ) -> Array:
     error = x - target
-    slope = jnp.where(jnp.abs(error) >= beta, jnp.sign(error), error / beta)
+    slope = jnp.where(error <= -beta, -1, jnp.where(error >= beta, 1, error / beta))
     return slope * share_of(grad, reduction, x.size)
 
 

@@ -20,7 +20,12 @@ def _biased(gates: Array, bias: Array | None) -> Array:
     return widen(gates) if bias is None else widen(gates) + widen(bias)
 
 
-def _check_cell(name: str, count: int, gates: Tensor, hidden: Tensor, state: Tensor) -> None:
+def _check_cell(name: str, count: int, gates: Tensor, hidden: Tensor, *rest: Any) -> None:
+    state, *biases = rest
+    require(
+        all(bias is None or bias.shape == gates.shape[1:] for bias in biases),
+        f"{name}: each bias must have the shape {list(gates.shape[1:])}.",
+    )
     require(
         state.dim() == 2 and gates.shape == hidden.shape == (len(state), count * state.shape[1]),
         f"{name}: gates of shapes {list(gates.shape)} and {list(hidden.shape)} do not fit "
@@ -29,7 +34,7 @@ def _check_cell(name: str, count: int, gates: Tensor, hidden: Tensor, state: Ten
 
 
 def _lstm_meta(gates: Tensor, hidden: Tensor, cell: Tensor, *biases: Any) -> tuple[Tensor, ...]:
-    _check_cell("lstm_cell", 4, gates, hidden, cell)
+    _check_cell("lstm_cell", 4, gates, hidden, cell, *biases)
     return cell.new_empty(cell.shape), cell.new_empty(cell.shape), gates.new_empty(gates.shape)
 
 
@@ -75,7 +80,7 @@ def lstm_cell_backward(
 
 
 def _gru_meta(gates: Tensor, hidden: Tensor, state: Tensor, *biases: Any) -> tuple[Tensor, ...]:
-    _check_cell("gru_cell", 3, gates, hidden, state)
+    _check_cell("gru_cell", 3, gates, hidden, state, *biases)
     return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
 
 

@@ -86,8 +86,8 @@ def encoder_layer(x: Array, width: int, heads: int, *rest: Any) -> Array:
 
     def attend(y: Array) -> Array:
         y = y.astype(x.dtype)
-        options = mask, False, False, mask_type
-        return multi_head_attention(y, y, y, width, heads, *projections, *options)[0]
+        options: Any = *projections, mask, False, False, mask_type
+        return multi_head_attention(y, y, y, width, heads, *options)[0]
 
     def feed_forward(y: Array) -> Array:
         y = _linear(y, *expand)
