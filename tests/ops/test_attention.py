@@ -30,7 +30,6 @@ def inputs(device, shared_heads=4, value_width=8):
         ({}, VISIBLE, {"scale": 0.7}),
         ({"value_width": 6}, BIAS, {}),
         ({"shared_heads": 2}, None, {"enable_gqa": True, "is_causal": True}),
-        ({}, VISIBLE, {"is_causal": True}),
     ],
 )
 def test_values_and_gradients(shapes, mask, options):
@@ -43,6 +42,12 @@ def test_values_and_gradients(shapes, mask, options):
         return y, torch.autograd.grad(y, leaves, rand(*y.shape).to(device))
 
     assert_matches_cpu(program, **CLOSE)
+
+
+def test_mask_together_with_causality():
+    """The CPU accepts both only in some releases."""
+    actual = F.scaled_dot_product_attention(*inputs("jax"), VISIBLE.to("jax"), is_causal=True)
+    assert_same(actual, F.scaled_dot_product_attention(*inputs("cpu"), VISIBLE.tril()), **CLOSE)
 
 
 def test_one_operator_each_way():

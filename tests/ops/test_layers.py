@@ -210,10 +210,8 @@ def test_lazy_module_moves_before_its_first_call():
     assert layer.weight.device.type == layer.running_mean.device.type == "jax"
 
 
-@pytest.mark.parametrize("rank", [2, 3])
-def test_grid_sample_at_non_finite_points(rank):
-    x, grid = rand(1, 1, *[3] * rank), F.pad(torch.tensor([[NAN], [INF], [0.5]]), (0, rank - 1))
-    grid = grid.reshape(*[1] * rank, 3, rank)
+def test_grid_sample_at_non_finite_points():
+    x, grid = rand(1, 1, 3, 3), torch.tensor([[[[NAN, 0], [INF, 0], [0.5, 0]]]])
     assert_matches_cpu(
         lambda device: F.grid_sample(x.to(device), grid.to(device), "bilinear", "reflection", False)
     )

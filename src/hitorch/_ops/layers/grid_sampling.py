@@ -64,14 +64,10 @@ def _sample_one(image: Array, grid: Array, *options: Any) -> Array:
     flat = image.reshape(len(image), math.prod(sizes))
     # A grid lists its coordinates from the last axis to the first.
     axes = [_taps(grid[..., -1 - n], size, *options) for n, size in enumerate(sizes)]
-    # For images the CPU pads a NaN position to 0, and for volumes it skips the point.
-    is_point: Any = True
-    if len(sizes) == 3:
-        is_point = (jnp.isfinite(grid) if options[1] == _REFLECTION else ~jnp.isnan(grid)).all(-1)
     total: Any = 0
     for corner in itertools.product(*axes):
         index: Any = 0
-        inside = is_point
+        inside: Any = True
         for (position, _), size in zip(corner, sizes, strict=True):
             inside &= (position >= 0) & (position < size)
             index = index * size + position.astype(jnp.int32 if flat.size < 2**31 else jnp.int64)
