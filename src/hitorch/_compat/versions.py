@@ -11,6 +11,8 @@ OLDEST_JAX = "0.10.2"
 
 # A number too large for this dtype becomes NaN in torch 2.11, and its largest value in 2.13.
 FLOAT8_E4M3FN_SATURATES = torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).item() == 448
+# The angle of -0.0 is 0 in torch 2.13, and pi in 2.16.
+ANGLE_READS_SIGN_BIT = torch.tensor(-0.0, device="cpu").angle().item() > 0
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from hitorch._compat.versions import ANGLE_READS_SIGN_BIT
 from hitorch._ops.division import quotient
 from hitorch._ops.promotion import (
     Promotion,
@@ -81,7 +82,8 @@ def sinc(x: Array) -> Array:
 def angle(x: Array) -> Array:
     if is_complex(x.dtype):
         return lax.atan2(x.imag, x.real)
-    return jnp.where(jnp.isnan(x), x, math.pi * cast(x < 0, x.dtype))
+    is_negative = jnp.signbit(x) if ANGLE_READS_SIGN_BIT else x < 0
+    return jnp.where(jnp.isnan(x), x, math.pi * cast(is_negative, x.dtype))
 
 
 @lowering(aten.complex.default)
