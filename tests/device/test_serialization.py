@@ -26,7 +26,7 @@ def through_file(value, legacy=False, **options):
     file = io.BytesIO()
     torch.save(value, file, _use_new_zipfile_serialization=not legacy)
     file.seek(0)
-    return torch.load(file, weights_only=True, **options)
+    return torch.load(file, weights_only=not legacy, **options)
 
 
 @pytest.mark.parametrize(

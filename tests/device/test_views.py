@@ -207,6 +207,7 @@ REFUSED = {
     "write by index tensor": lambda x: x.__setitem__(torch.tensor([-4]), 1),
     "leaf in place": lambda x: x.requires_grad_().add_(1),
     "scalar overflows": lambda x: x.byte().fill_(1).fill_(300),
+    "size overflows": lambda x: x.new_empty(2**62, 4),
     "negative size": lambda x: x.new_empty(-1),
 }
 

@@ -50,6 +50,7 @@ def keep_backward_on_calling_thread() -> None:
 
     class CallingThreadEngine:
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            _rescued.error = None
             try:
                 with torch.autograd.set_multithreading_enabled(False):
                     return engine.run_backward(*args, **kwargs)

@@ -13,6 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Where the classes of operators live. Their objects fill caches as they are used.
 OPERATOR_MODULES = ("torch._ops", "torch._library", "torch._C")
+# Through a helper, this asks `is_compiling` only to spare Inductor a grouped product, and would
+# take a path that reads values.
+_AVOIDING_INDUCTOR = ("transformers.integrations.moe",)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -88,7 +91,10 @@ def answering_is_compiling(answer: Callable[[str], bool]) -> Iterator[None]:
     original = torch.compiler.is_compiling
 
     def is_compiling() -> bool:
-        return original() or answer(sys._getframe(1).f_code.co_filename)
+        caller = sys._getframe(1)
+        if caller.f_back and caller.f_back.f_globals.get("__name__") in _AVOIDING_INDUCTOR:
+            return original()
+        return original() or answer(caller.f_code.co_filename)
 
     torch.compiler.is_compiling = is_compiling
     try:

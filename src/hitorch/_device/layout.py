@@ -62,8 +62,10 @@ def layout_for(dtype: torch.dtype, shape: Shape, strides: Shape) -> Layout:
     """The layout of a new storage for such a tensor: its own, unless it has gaps or overlaps."""
     if not is_dense(shape, strides):
         return layout_for(dtype, (extent(shape, strides),), (1,))
-    struct = jax.ShapeDtypeStruct(shape, jax_dtype(dtype))
-    return Layout(dtype, shape, strides, math.prod(shape) * dtype.itemsize, struct)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes >= 1 << 62:
+        raise RuntimeError(f"Storage size calculation overflowed with sizes={list(shape)}.")
+    return Layout(dtype, shape, strides, nbytes, jax.ShapeDtypeStruct(shape, jax_dtype(dtype)))
 
 
 def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:
