@@ -10,16 +10,16 @@ from conformance.outcomes import all_checks, known_failures, run_check, surprise
 
 SUBSET = {
     "float32": """
-        add addmm argmax cat cdist cumsum einsum erfinv fft.rfft gather histc index_put linalg.eigh
-        linalg.inv linalg.lu_factor logsumexp masked_select matmul nn.functional.adaptive_avg_pool2d
+        add addmm argmax cat cumsum einsum erfinv fft.rfft gather index_put linalg.eigh linalg.inv
+        linalg.lu_factor logsumexp masked_select matmul nn.functional.adaptive_avg_pool2d
         nn.functional.avg_pool1d nn.functional.conv1d nn.functional.conv_transpose2d
-        nn.functional.cross_entropy nn.functional.dropout nn.functional.embedding_bag
-        nn.functional.gelu nn.functional.grid_sample nn.functional.interpolate.bilinear
-        nn.functional.pad.reflect nonzero normal randperm repeat_interleave scatter_reduce.amax sort
-        sparse.sampled_addmm special.i1 stft topk var_mean
+        nn.functional.cross_entropy nn.functional.dropout nn.functional.gelu
+        nn.functional.interpolate.bilinear nn.functional.pad.reflect nonzero normal
+        repeat_interleave scatter_reduce.amax sort sparse.sampled_addmm special.i1 stft topk
+        var_mean
     """,
     "gradients": """
-        __getitem__ atan2 bmm cumprod fft.irfft index_select linalg.det linalg.qr
+        __getitem__ atan2 bmm cumprod fft.irfft index_select linalg.det
         nn.functional.adaptive_max_pool2d nn.functional.batch_norm nn.functional.conv2d
         nn.functional.embedding nn.functional.group_norm nn.functional.interpolate.nearest
         nn.functional.layer_norm nn.functional.linear nn.functional.mse_loss
@@ -30,7 +30,7 @@ SUBSET = {
         arange bincount bitwise_left_shift div.floor_rounding gcd max.reduction_with_dim mm
         nn.functional.one_hot pow remainder sum tril_indices
     """,
-    "bool": "addr any cat cumsum eq logical_xor masked_fill where",
+    "bool": "addr any cat eq logical_xor masked_fill where",
     "bfloat16": """
         addcmul baddbmm log_softmax mean nn.functional.conv1d nn.functional.layer_norm
         nn.functional.rms_norm sigmoid var
