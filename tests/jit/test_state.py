@@ -348,6 +348,17 @@ def test_seeding_inside_the_function():
     assert_compiles_like_eager(program)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_roundings_are_kept(dtype):
+    def program(device, jit):
+        x = torch.full((64, 1024), 1 + 2**-12, device=device)
+        return jit(
+            lambda t: (t.to(dtype).float().sum(), t.to(dtype).float().sum(1), t.to(dtype) - t)
+        )(x)
+
+    assert_compiles_like_cpu(program)
+
+
 def test_nested_jit():
     def program(device, jit):
         inner = jit(nn.Linear(2, 2).to(device))

@@ -124,3 +124,8 @@ def test_masked_softmax(mask_type):
 @pytest.mark.parametrize("size", [2, 300])
 def test_errors(fn, size):
     assert_raises_like_cpu(lambda device: fn(torch.ones(size, size).to(device)))
+
+
+def test_histogram_of_many_values_notices_nan():
+    values = torch.arange(100_000.0).index_fill(0, torch.tensor([5]), torch.nan)
+    assert_raises_like_cpu(lambda device: torch.histc(values.to(device)))

@@ -10,6 +10,9 @@ from hitorch._jit.function import JitFunction
 from hitorch._jit.module import JitModule
 from hitorch._jit.options import Options, name_set
 
+# XLA would otherwise drop a rounding such as `x.bfloat16().float()`, which eager code does.
+_COMPILER_DEFAULTS = {"xla_allow_excess_precision": False}
+
 
 @overload
 def jit(fn: torch.nn.Module, /, **options: Any) -> JitModule: ...
@@ -47,7 +50,7 @@ def jit(  # type: ignore[misc]
         name_set(donate_argnames),
         in_shardings,
         out_shardings,
-        compiler_options,
+        _COMPILER_DEFAULTS | (compiler_options or {}),
         check_bounds,
     )
     return functools.partial(_wrap, options=options) if fn is None else _wrap(fn, options)

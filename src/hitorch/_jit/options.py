@@ -21,7 +21,7 @@ class Options:
     donate_argnames: frozenset[str]
     in_shardings: Any
     out_shardings: Any
-    compiler_options: dict[str, Any] | None
+    compiler_options: dict[str, Any]
     check_bounds: bool
 
 

@@ -13,6 +13,7 @@ from hitorch._ops.checks import check
 from hitorch._ops.factories import evenly_spaced, quotient
 from hitorch._ops.indexing import write_at
 from hitorch._ops.promotion import cast, is_floating, widen
+from hitorch._ops.reductions import largest, smallest
 from hitorch._ops.registry import aten, lowering
 from hitorch._ops.searching import bisect
 from hitorch._ops.steps import define_step
@@ -50,7 +51,7 @@ def count_integers(x: Array, weights: Array | None, bins: int, *, out: ShapeDtyp
 
 def _outer_edges(x: Array, given: Sequence[float] | None, margin: float) -> tuple[Array, Array]:
     """The given range, or else that of the data, widened by `margin` if it is a single point."""
-    bounds = given or ((x.min(), x.max()) if x.size else (0, 1))
+    bounds = given or ((smallest(x), largest(x)) if x.size else (0, 1))
     low, high = (cast(each, np.float64) for each in bounds)
     check(
         jnp.isfinite(low) & jnp.isfinite(high) & (low <= high),
