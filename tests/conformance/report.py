@@ -62,6 +62,8 @@ Each tolerance is both relative and absolute. Integers and booleans must be equa
   of an entry that has dense ones, and the `jiterator` entries, which compile CUDA source.
 - Some CPU kernels round to bfloat16 at each step. In that mode the float64 result, rounded once,
   counts as right too. So it does for `matrix_exp`, where the CPU itself misses the tolerance.
+- The CPU's `special.bessel_j0` and `special.bessel_y1` are good to 1e-6 only. In float64 they are
+  compared with it at float32's tolerance, and with SciPy at float64's.
 - Some entries have no single right answer, and a judge in `tests/conformance/judges/` checks them:
   random ones by distribution, factorizations by reconstruction, and uninitialized memory by shape
   and dtype. They are {judged}.
