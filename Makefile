@@ -1,5 +1,6 @@
 PYTHON ?= python3.11
-MATRIX_PYTHON ?= python3.12
+# pyenv's shim runs only a version that is selected.
+MATRIX_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)')
 VENV ?= .venv
 PYTEST = -m pytest -n 2
 
