@@ -27,7 +27,8 @@ def test_late_import_and_its_effect_on_cpu_code():
         assert torch.equal(torch.rand(2), inside)
         batches = list(DataLoader(torch.arange(4), 2, shuffle=True, pin_memory=True))
         assert sorted(torch.cat(batches).tolist()) == [0, 1, 2, 3]
-        assert torch.jit.script(torch.nn.Linear(2, 2))(torch.ones(2)).is_cpu
+        if torch.__version__ < "2.16":  # which removed TorchScript
+            assert torch.jit.script(torch.nn.Linear(2, 2))(torch.ones(2)).is_cpu
         from torch.testing._internal import common_device_type, common_utils
         with common_utils.freeze_rng_state():
             common_utils.set_rng_seed(1)
