@@ -53,17 +53,21 @@ def attention_with_dropout(trial):
         factors = share_mask(x.device, p, lambda: _dropout(torch.ones_like(x), p))
         return _dropout(x, p) if factors is None else (x * factors).to(x.dtype)
 
-    def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False):
+    def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
         if dropout_p == 0:
-            return _attention(q, k, v, attn_mask, 0.0, is_causal)
+            return _attention(q, k, v, attn_mask, 0.0, is_causal, **options)
         blank = torch.zeros_like(q), torch.zeros_like(k), _identity_values(k)
-        factors = share_mask(q.device, dropout_p, lambda: _attention(*blank, None, dropout_p))
+        factors = share_mask(
+            q.device, dropout_p, lambda: _attention(*blank, None, dropout_p, **options)
+        )
         if factors is None:
-            return _attention(q, k, v, attn_mask, dropout_p, is_causal)
+            return _attention(q, k, v, attn_mask, dropout_p, is_causal, **options)
         wide = [each.double() for each in (q, k, _identity_values(k))]
         weights = _attention(
-            *wide, None if attn_mask is None else attn_mask.double(), 0.0, is_causal
+            *wide, None if attn_mask is None else attn_mask.double(), 0.0, is_causal, **options
         )
+        if options.get("enable_gqa"):
+            v = v.repeat_interleave(q.shape[-3] // v.shape[-3], -3)
         return (weights * factors @ v.double()).to(v.dtype)
 
     with mock.patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention):
