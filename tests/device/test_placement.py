@@ -141,5 +141,5 @@ def test_cache_forgets_its_oldest_entries():
 
 def test_sparse_tensors_are_refused():
     for make in (lambda: ramp(2).to_sparse().to("jax"), lambda: ramp(2).to("jax").to_sparse()):
-        with pytest.raises(hitorch.UnsupportedOperator):
+        with pytest.raises(hitorch.UnsupportedOperator, match="dense tensors only"):
             make()

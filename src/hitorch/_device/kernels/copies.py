@@ -1,5 +1,6 @@
 """Copies within the device, to it and from it, and reading single values."""
 
+import functools
 from typing import Any
 
 import torch
@@ -99,6 +100,11 @@ def to_copy(
         else:
             target = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
     return copy(target, self)
+
+
+for _layout in ("", "_csr", "_csc", "_bsr", "_bsc"):
+    _packet = getattr(aten, f"_to_sparse{_layout}")
+    kernel(_packet)(functools.partial(unsupported_layout, _packet.default))
 
 
 @kernel(aten.clone.default)
