@@ -13,7 +13,7 @@ from hitorch._compat.torch_backend import generator_identity
 from hitorch._compat.torch_dispatch import OpOverload, schema_of, unobserved
 from hitorch._compat.torch_tracing import storage_identity
 from hitorch._device.inference import leaves
-from hitorch._device.schemas import bind_arguments, is_written
+from hitorch._device.schemas import bind_arguments, is_written, may_be_written
 from hitorch._device.tracing import user_line
 
 STATE = Slot(0)
@@ -114,7 +114,7 @@ class HostRecorder:
 
         arguments = bind_arguments(op, args, kwargs)
         for argument in schema.arguments:
-            if is_written(argument) or argument.name in ("running_mean", "running_var"):
+            if may_be_written(argument):
                 for tensor in filter(torch.is_tensor, leaves(arguments[argument.name])):
                     self._prepare_write(tensor)
         stream = self._stream(arguments.get("generator")) if draws else None

@@ -9,7 +9,14 @@ import torch
 from hitorch._boundary.host_program import TensorAt, resolve
 from hitorch._boundary.operands import CallState, Geometry
 from hitorch._boundary.origins import is_opaque
-from hitorch._boundary.slots import AttributeSlots, DictSlots, SequenceSlots, Slots, slot_names
+from hitorch._boundary.slots import (
+    AttributeSlots,
+    DictSlots,
+    SequenceSlots,
+    Slots,
+    sequence_of,
+    slot_names,
+)
 from hitorch._boundary.snapshot import VALUE_TYPES
 from hitorch._boundary.trace import FunctionTrace
 from hitorch._device.buffer import Buffer
@@ -87,8 +94,7 @@ class RecipeWriter:
         cls = type(value)
         if isinstance(value, tuple):
             items = [self.write(each) for each in value]
-            make: Any = getattr(cls, "_make", cls)
-            return lambda frame: make([item(frame) for item in items])
+            return lambda frame: sequence_of(cls, [item(frame) for item in items])
         if isinstance(value, _CONTAINERS) or not is_opaque(value):
             return self._write_object(key, value)
         return _constant(value)

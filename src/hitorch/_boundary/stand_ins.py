@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from hitorch._boundary.floats import HostFloat, TracedFloat, UnknownFloat
 from hitorch._boundary.host_recorder import STATE
 from hitorch._boundary.operands import CallState, Geometry
-from hitorch._boundary.slots import DictSlots
+from hitorch._boundary.slots import DictSlots, sequence_of
 from hitorch._boundary.snapshot import hyperparameter_inputs
 from hitorch._boundary.trace import FunctionTrace, Source, scalar_struct
 from hitorch._compat.torch_backend import set_lazy_bits, tensor_on
@@ -109,8 +109,7 @@ class StandIns:
         items = [self.replace(each) for each in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        make: Any = getattr(type(value), "_make", type(value))
-        return make(items)
+        return sequence_of(type(value), items)
 
     def install(self) -> None:
         for slots in self._state.slots if self.tensors else ():

@@ -10,15 +10,13 @@ from hitorch._compat.torch_dispatch import OpOverload, schema_of, unobserved
 from hitorch._config import cpu_fallback_allowed
 from hitorch._device.inference import call_by_name, leaves, map_leaves, numbers_to_tensors
 from hitorch._device.random import DeviceGenerator, next_word, own_generator
-from hitorch._device.schemas import bind_arguments, is_written
+from hitorch._device.schemas import bind_arguments, is_written, may_be_written
 from hitorch._device.signature import mixed_devices
 from hitorch._device.tensors import DEVICE, on_device
 from hitorch._device.tracing import ACTIVE, user_line
 from hitorch._errors import FallbackWarning, UnsupportedOperator
 
 _warned: set[OpOverload] = set()
-# Batch norm updates these although its schema does not say so.
-_UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
 def unsupported(
@@ -72,7 +70,7 @@ def run_on_cpu(
             unsupported_layout(op)
         originals = {}
         for argument in schema.arguments:
-            if is_written(argument) or argument.name in _UNDECLARED_WRITES:
+            if may_be_written(argument):
                 pairs = leaves(arguments[argument.name]), leaves(copies[argument.name])
                 for original, copy in zip(*pairs, strict=True):
                     if original is not None:

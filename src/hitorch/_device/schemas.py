@@ -37,6 +37,11 @@ def is_written(argument: Argument) -> bool:
     return argument.alias_info is not None and argument.alias_info.is_write
 
 
+def may_be_written(argument: Argument) -> bool:
+    """Batch norm updates its statistics although its schema does not say so."""
+    return is_written(argument) or argument.name in ("running_mean", "running_var")
+
+
 def writes_to_self(op: OpOverload) -> bool:
     arguments = schema_of(op).arguments
     return bool(arguments) and is_written(arguments[0]) and not arguments[0].is_out

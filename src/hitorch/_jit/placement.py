@@ -11,6 +11,7 @@ from jax.experimental.layout import Format
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Program
 from hitorch._boundary.recipes import Frame, NewTensor
+from hitorch._boundary.slots import sequence_of
 from hitorch._boundary.snapshot import Snapshot
 from hitorch._device.buffer import WRITE_LOCK
 from hitorch._device.tensors import DEVICE, buffer_of, concrete_array, on_device, view_of
@@ -127,8 +128,8 @@ def device_put(tree: Any, formats: Any) -> Any:
             return placed
         if isinstance(value, list | tuple):
             wheres = where if isinstance(where, list | tuple) else [where] * len(value)
-            make: Any = getattr(type(value), "_make", type(value))
-            return make([place(*pair) for pair in zip(wheres, value, strict=True)])
+            items = [place(*pair) for pair in zip(wheres, value, strict=True)]
+            return sequence_of(type(value), items)
         return put(where, value)
 
     return place(formats, tree)
