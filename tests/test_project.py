@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_public_surface():
-    assert {name for name in vars(hitorch) if not name.startswith("_")} == set(hitorch.__all__)
+    public = {name for name in vars(hitorch) if not name.startswith("_")}
+    assert public - set(hitorch._SUBMODULES) == set(hitorch.__all__)
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert [name for name in hitorch.__all__ if f"hitorch.{name}" not in manual] == []
 

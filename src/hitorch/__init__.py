@@ -1,5 +1,7 @@
 """Run PyTorch on JAX/XLA. Importing this package adds the PyTorch device `jax`."""
 
+import importlib as _importlib
+
 from hitorch import _compat, debug  # noqa: F401  (`_compat` refuses unsupported versions)
 from hitorch._custom import register_lowering
 from hitorch._device.install import install as _install
@@ -23,5 +25,25 @@ __all__ = [
     "jit",
     "register_lowering",
 ]
+
+# Imported on first use, as several need a package that is an extra.
+_SUBMODULES = (
+    "checkpoint",
+    "distributed",
+    "export",
+    "extend",
+    "flax",
+    "func",
+    "quant",
+    "sharding",
+    "torchax",
+)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'hitorch' has no attribute {name!r}")
+    return _importlib.import_module(f"hitorch.{name}")
+
 
 _install()
