@@ -59,7 +59,7 @@ def _result_layout(result: torch.Tensor | None) -> Layout | None:
     )
 
 
-def _common_dtype(op: OpOverload, lowering: Lowering, arguments: Mapping[str, Any]) -> Any:
+def common_dtype(op: OpOverload, lowering: Lowering, arguments: Mapping[str, Any]) -> Any:
     operands = [arguments[name] for name in _promoted_names(op, lowering)]
     with unobserved():
         stand_ins = [
@@ -118,8 +118,7 @@ class Plan:
         # Writes to two views of one storage must be applied one after the other.
         buffers = [tensors[n].buffer for n in self.written]
         self._first_alias = [self.written[buffers.index(each)] for each in buffers]
-        if lowering.promote:
-            self._common = _common_dtype(op, lowering, arguments)
+        self._common = common_dtype(op, lowering, arguments) if lowering.promote else None
 
     def compute(self, *inputs: Any) -> list[Any]:
         """The results in order, then one array, or None, for each tensor in `written`."""
@@ -175,41 +174,11 @@ class Plan:
             if lowering.on_tensors:
                 results = run_decomposition(self.op, lowering.fn, arguments, key)
             else:
-                results = self._call_with_arrays(arguments, structs, key)
+                results = call_with_arrays(self.op, lowering, arguments, structs, key, self._common)
             if lowering.writes:
                 results, updates = results
         fitted = [self._fit(*each) for each in zip(leaves(results), expected, strict=True)]
         return fitted, dict(zip(lowering.writes, updates, strict=True))
-
-    def _call_with_arrays(self, arguments: dict[str, Any], structs: Any, key: Any) -> Any:
-        fn = self.lowering.fn
-        if self.lowering.promote:
-            self._promote(arguments, next(leaves(structs)).dtype)
-        args, kwargs = [], {}
-        for argument in schema_of(self.op).arguments:
-            name, value = argument.name, arguments[argument.name]
-            if name in _PLACEMENT_ARGUMENTS and self.op.namespace == "aten":
-                continue
-            value = jax_dtype(value) if isinstance(value, torch.dtype) else value
-            if not argument.kwarg_only:
-                args.append(value)
-            elif name != "dtype" or name in _parameters(fn):
-                kwargs[name] = value
-        extras = {"out": structs, "key": key}
-        return fn(*args, **kwargs, **{name: extras[name] for name in _keywords(fn) & extras.keys()})
-
-    def _promote(self, arguments: dict[str, Any], result_dtype: Any) -> None:
-        common = compute = self._common
-        if self.lowering.promote is Promotion.ARITHMETIC:
-            if is_inexact(result_dtype) and not is_inexact(common):
-                common = result_dtype
-            compute = math_dtype(common)
-        for name in _promoted_names(self.op, self.lowering):
-            value = arguments[name]
-            if value is None or isinstance(value, NUMBER_TYPES):
-                continue
-            # A scalar keeps its precision on the way to the dtype of the arithmetic.
-            arguments[name] = cast(cast(value, common) if value.ndim else value, compute)
 
     def _fit(self, value: Any, struct: jax.ShapeDtypeStruct | None) -> Any:
         if struct is None:
@@ -223,6 +192,48 @@ class Plan:
                 f"{list(struct.shape)}. Unless you registered that lowering, please report this."
             )
         return strongly_typed(cast(value, struct.dtype))
+
+
+def call_with_arrays(
+    op: OpOverload,
+    lowering: Lowering,
+    arguments: dict[str, Any],
+    structs: Any,
+    key: Any,
+    common: Any,
+) -> Any:
+    """Call a lowering by its convention. `common` is the `common_dtype`, if it promotes."""
+    fn = lowering.fn
+    if lowering.promote:
+        _promote(op, lowering, arguments, common, next(leaves(structs)).dtype)
+    args, kwargs = [], {}
+    for argument in schema_of(op).arguments:
+        name, value = argument.name, arguments[argument.name]
+        if name in _PLACEMENT_ARGUMENTS and op.namespace == "aten":
+            continue
+        value = jax_dtype(value) if isinstance(value, torch.dtype) else value
+        if not argument.kwarg_only:
+            args.append(value)
+        elif name != "dtype" or name in _parameters(fn):
+            kwargs[name] = value
+    extras = {"out": structs, "key": key}
+    return fn(*args, **kwargs, **{name: extras[name] for name in _keywords(fn) & extras.keys()})
+
+
+def _promote(
+    op: OpOverload, lowering: Lowering, arguments: dict[str, Any], common: Any, result_dtype: Any
+) -> None:
+    compute = common
+    if lowering.promote is Promotion.ARITHMETIC:
+        if is_inexact(result_dtype) and not is_inexact(common):
+            common = result_dtype
+        compute = math_dtype(common)
+    for name in _promoted_names(op, lowering):
+        value = arguments[name]
+        if value is None or isinstance(value, NUMBER_TYPES):
+            continue
+        # A scalar keeps its precision on the way to the dtype of the arithmetic.
+        arguments[name] = cast(cast(value, common) if value.ndim else value, compute)
 
 
 def strongly_typed(x: jax.Array) -> jax.Array:
