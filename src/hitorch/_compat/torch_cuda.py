@@ -1,0 +1,76 @@
+"""The private names through which torch reaches CUDA, for programs that opt to be redirected."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+import torch.jit._builtins
+import torch.utils._device
+
+# Pushed by `with torch.device(...)` and `set_default_device`. It fills in `device=` too late for
+# a wrapper round the factory to see it.
+DefaultDeviceMode = torch.utils._device.DeviceContext
+
+# They parse their arguments by hand, and have no operator of the same name.
+_CONSTRUCTORS = ("as_tensor", "asarray", "new", "new_tensor", "tensor")
+_NAMESPACES = (
+    (torch, ""),
+    (torch.fft, "fft_"),
+    (torch.Tensor, ""),
+)
+
+
+def functions_with_device_argument() -> Iterator[tuple[Any, str]]:
+    """`(module or class, name)` of each public C function that takes `device=`."""
+    operators = {
+        schema.name.removeprefix("aten::")
+        for schema in torch._C._jit_get_all_schemas()
+        if schema.name.startswith("aten::")
+        and any(argument.name == "device" for argument in schema.arguments)
+    }
+    for owner, prefix in _NAMESPACES:
+        names = vars(torch._C.TensorBase if owner is torch.Tensor else owner)
+        for name, value in list(names.items()):
+            is_public_function = not name.startswith("_") and not isinstance(value, type)
+            if is_public_function and (prefix + name in operators or name in _CONSTRUCTORS):
+                yield owner, name
+
+
+def script_like(replacement: Any, original: Any) -> None:
+    """TorchScript knows torch's functions by their identity."""
+    if (operator := torch.jit._builtins._find_builtin(original)) is not None:
+        torch.jit._builtins._register_builtin(replacement, operator)
+
+
+def replace_cuda_initialization(replacement: Callable[[], None]) -> None:
+    """Both C++ and `torch.cuda` call this before they first touch the driver."""
+    for module in cuda_modules():
+        if "_lazy_init" in vars(module):
+            vars(module)["_lazy_init"] = replacement
+
+
+def cuda_modules() -> list[ModuleType]:
+    """`torch.cuda` and those of its submodules from which it takes public names."""
+    names = ("", ".graphs", ".memory", ".random", ".streams")
+    return [sys.modules[f"torch.cuda{name}"] for name in names]
+
+
+def is_folding_constants(frame: FrameType) -> bool:
+    """Whether Dynamo makes this call on behalf of the code that it is compiling."""
+    return frame.f_globals.get("__name__", "").startswith("torch._dynamo.variables")
+
+
+def replace_device_type_attribute(wrap: Callable[[Any], property]) -> None:
+    """`torch.device` can be neither subclassed nor assigned to, so this edits its dictionary."""
+    (attributes,) = gc.get_referents(vars(torch.device))
+    attributes["type"] = wrap(attributes["type"])
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+
+def caller(depth: int = 1) -> FrameType:
+    """The frame that called the function which calls this one."""
+    return sys._getframe(depth + 1)

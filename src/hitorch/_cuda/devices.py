@@ -1,0 +1,148 @@
+"""Reading "cuda" as "jax" wherever torch takes a device.
+
+The functions are replaced, where a torch function mode could have intercepted them: a mode belongs
+to one thread, is off during `backward()`, and slows every operator.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hitorch._compat.torch_cuda import (
+    DefaultDeviceMode,
+    functions_with_device_argument,
+    script_like,
+)
+from hitorch._device.tensors import DEVICE_TYPE
+
+Rewrite = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
+
+_conditions: list[Callable[[], bool]] = []
+
+
+def _is_redirecting() -> bool:
+    return any(condition() for condition in _conditions)
+
+
+def redirected(device: Any) -> Any:
+    """The jax device for a CUDA device, and anything else unchanged."""
+    if isinstance(device, str):
+        kind, colon, index = device.partition(":")
+        if kind in ("cuda", DEVICE_TYPE) and _is_redirecting():
+            return DEVICE_TYPE + colon + index
+    elif isinstance(device, torch.device) and device.type == "cuda" and _is_redirecting():
+        return torch.device(DEVICE_TYPE, device.index)
+    return device
+
+
+def device_argument(name: str, position: int | None = None) -> Rewrite:
+    """Redirects one argument: keywords in place, and positional ones in the result."""
+
+    def rewrite(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if name in kwargs:
+            kwargs[name] = redirected(kwargs[name])
+        elif position is not None and position < len(args):
+            return (*args[:position], redirected(args[position]), *args[position + 1 :])
+        return args
+
+    return rewrite
+
+
+class _Builtin:
+    """Stands in for one of torch's C functions, and equals it.
+
+    `__torch_function__` receives the original, and compares it with whatever is in `torch`.
+    """
+
+    def __init__(self, original: Any, rewrite: Rewrite) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._rewrite = original, rewrite
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args = self._rewrite(args, kwargs)
+        return self._original(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_method = instance is not None and hasattr(self._original, "__objclass__")
+        return functools.partial(self, instance) if is_method else self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __reduce__(self) -> Any:
+        is_method = hasattr(self._original, "__objclass__")
+        return self._original.__reduce__() if is_method else self._original.__name__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
+
+
+def rewrite_builtin(owner: Any, name: str, rewrite: Rewrite) -> None:
+    original = getattr(owner, name)
+    replacement = _Builtin(original, rewrite)
+    script_like(replacement, original)
+    setattr(owner, name, replacement)
+
+
+def rewrite_function(owner: Any, name: str, rewrite: Rewrite) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        args = rewrite(args, kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, staticmethod(replacement) if name == "__new__" else replacement)
+
+
+def _factory_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    if "device" in kwargs:
+        kwargs["device"] = redirected(kwargs["device"])
+    if kwargs.get("pin_memory") is True and _is_redirecting():
+        kwargs["pin_memory"] = False  # XLA stages its transfers itself
+    return args
+
+
+def _replace_cuda_method(cls: type) -> None:
+    original = cls.cuda  # type: ignore[attr-defined]
+
+    @functools.wraps(original)
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+        if not _is_redirecting():
+            return original(self, device, non_blocking, **options)
+        if device is None:
+            device = self.device if self.device.type == DEVICE_TYPE else DEVICE_TYPE
+        target = torch.device(redirected(device))
+        if target.type != DEVICE_TYPE:
+            raise RuntimeError(f"Invalid device {target}, must be cuda device")
+        return self.to(device=target, non_blocking=non_blocking, **options)
+
+    cls.cuda = cuda  # type: ignore[attr-defined]
+
+
+def redirect_devices_while(condition: Callable[[], bool]) -> None:
+    """From now on, and in every thread, "cuda" names the jax device whenever `condition()`."""
+    _conditions.append(condition)
+    if len(_conditions) > 1:
+        return
+    for owner, name in functions_with_device_argument():
+        if name not in ("to", "cuda"):
+            rewrite_builtin(owner, name, _factory_arguments)
+    rewrite_builtin(torch.Tensor, "to", device_argument("device", 1))
+    for cls in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
+        _replace_cuda_method(cls)
+    rewrite_function(DefaultDeviceMode, "__init__", device_argument("device", 1))
+    rewrite_function(torch.Generator, "__new__", device_argument("device", 1))
+    rewrite_function(torch.UntypedStorage, "__new__", device_argument("device"))

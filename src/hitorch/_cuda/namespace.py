@@ -1,0 +1,169 @@
+"""The contents of `torch.cuda`: the device's own functions, stand-ins, and refusals."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from hitorch._compat.torch_cuda import cuda_modules, replace_cuda_initialization
+from hitorch._cuda import callers, streams
+from hitorch._cuda.devices import redirected
+from hitorch._cuda.tensor_types import TENSOR_TYPES
+from hitorch._device import torch_module
+from hitorch._device.tensors import on_device
+from hitorch._errors import UnsupportedOperator
+
+# Scripts ask for 8.0 before they use bfloat16, and for more before they use CUDA-only kernels.
+_CAPABILITY = (8, 0)
+
+_SHARED_WITH_JAX = """
+    current_device device_count get_device_name get_rng_state get_rng_state_all initial_seed
+    is_bf16_supported manual_seed manual_seed_all max_memory_allocated memory_allocated
+    memory_reserved memory_stats reset_peak_memory_stats seed seed_all set_device set_rng_state
+    set_rng_state_all synchronize empty_cache
+"""
+_ACCELERATOR_FUNCTIONS = """
+    get_memory_info max_memory_allocated memory_allocated memory_reserved memory_stats
+    reset_peak_memory_stats set_device_index synchronize
+"""
+_WITHOUT_EFFECT = """
+    init ipc_collect reset_accumulated_memory_stats set_per_process_memory_fraction set_stream
+    set_sync_debug_mode
+"""
+_REFUSED = {
+    "CUDAGraph graph graph_pool_handle make_graphed_callables": (
+        "Compile the step with hitorch.jit, which also runs it as one program."
+    ),
+    "clock_rate device_memory_used list_gpu_processes memory_snapshot memory_usage power_draw "
+    "temperature utilization": "torch.cuda.memory_stats() has what XLA reports.",
+    "CUDAPluggableAllocator ExternalStream MemPool caching_allocator_alloc "
+    "change_current_allocator cudart current_blas_handle get_stream_from_external use_mem_pool": (
+        "Write the kernel in JAX or Pallas, and add it with hitorch.register_lowering."
+    ),
+}
+
+
+def _refuse(what: str, remedy: str) -> NoReturn:
+    raise UnsupportedOperator(
+        f"{what} needs NVIDIA's CUDA runtime, and 'cuda' is the jax device in this process. "
+        + remedy
+    )
+
+
+def _refusal(name: str, remedy: str) -> Any:
+    """A class stays a class, as annotations and `isinstance` need one."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(f"torch.cuda.{name}", remedy)
+
+    is_class = isinstance(getattr(torch.cuda, name, None), type)
+    return type(name, (), {"__init__": refuse}) if is_class else refuse
+
+
+def _refuse_initialization() -> None:
+    _refuse(
+        "This call",
+        "If it makes a tensor, pass device='jax', or call hitorch.treat_cuda_as_jax() before "
+        "anything is imported from torch by name. Otherwise remove it.",
+    )
+
+
+def _with_redirected_device(fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*map(redirected, args), **{name: redirected(v) for name, v in kwargs.items()})
+
+    return call
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _Device(torch_module.device):
+    def __init__(self, device: Any) -> None:
+        super().__init__(redirected(device))
+
+
+@contextlib.contextmanager
+def _device_of(tensor: torch.Tensor) -> Iterator[None]:
+    with _Device(tensor.device if on_device(tensor) else None):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int
+    major: int = _CAPABILITY[0]
+    minor: int = _CAPABILITY[1]
+    multi_processor_count: int = 1
+
+
+def _mem_get_info(device: Any = None) -> tuple[int, int]:
+    """Free and total bytes. XLA's CPU platform has the host's memory."""
+    stats = torch_module.memory_stats(device)
+    total = stats.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return total - stats.get("bytes_in_use", stats["allocated_bytes.all.current"]), total
+
+
+def _get_device_properties(device: Any = None) -> DeviceProperties:
+    return DeviceProperties(torch_module.get_device_name(device), _mem_get_info(device)[1])
+
+
+def _max_memory_reserved(device: Any = None) -> int:
+    stats = torch_module.memory_stats(device)
+    return stats.get("peak_pool_bytes", stats["allocated_bytes.all.peak"])
+
+
+def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    return "\n".join(f"{name}: {v}" for name, v in torch_module.memory_stats(device).items())
+
+
+def _replacements() -> dict[str, Any]:
+    with_device: dict[str, Callable[..., Any]] = {
+        **{name: getattr(torch_module, name) for name in _SHARED_WITH_JAX.split()},
+        "get_device_capability": lambda device=None: _CAPABILITY,
+        "get_device_properties": _get_device_properties,
+        "max_memory_cached": _max_memory_reserved,
+        "max_memory_reserved": _max_memory_reserved,
+        "mem_get_info": _mem_get_info,
+        "memory_cached": torch_module.memory_reserved,
+        "memory_summary": _memory_summary,
+        "reset_max_memory_allocated": torch_module.reset_peak_memory_stats,
+        "reset_max_memory_cached": torch_module.reset_peak_memory_stats,
+    }
+    return {
+        **{name: _with_redirected_device(fn) for name, fn in with_device.items()},
+        **dict.fromkeys(_WITHOUT_EFFECT.split(), _do_nothing),
+        **{name: _refusal(name, why) for names, why in _REFUSED.items() for name in names.split()},
+        **TENSOR_TYPES,
+        "Event": streams.Event,
+        "Stream": streams.Stream,
+        "current_stream": streams.current_stream,
+        "default_generators": torch_module.default_generators,
+        "default_stream": streams.current_stream,
+        "device": _Device,
+        "device_of": _device_of,
+        "is_available": callers.is_available,
+        "is_current_stream_capturing": lambda: False,
+        "stream": streams.stream,
+    }
+
+
+def replace_cuda_namespace() -> None:
+    replacements = _replacements()
+    for module in cuda_modules():
+        vars(module).update({k: v for k, v in replacements.items() if k in vars(module)})
+    torch.accelerator.get_memory_info = _mem_get_info
+    for name in _ACCELERATOR_FUNCTIONS.split():
+        setattr(torch.accelerator, name, _with_redirected_device(getattr(torch.accelerator, name)))
+    replace_cuda_initialization(_refuse_initialization)
+    torch.Tensor.record_stream = streams.record_stream  # type: ignore[method-assign, assignment]
+    # Markers for NVIDIA's profiler, which is not running.
+    for name in ("mark", "range_end", "range_pop", "range_push", "range_start"):
+        setattr(torch.cuda.nvtx, name, _do_nothing)
