@@ -3,6 +3,7 @@
 import importlib as _importlib
 
 from hitorch import _compat, debug  # noqa: F401  (`_compat` refuses unsupported versions)
+from hitorch._cuda.install import treat_cuda_as_jax
 from hitorch._custom import register_lowering
 from hitorch._device.install import install as _install
 from hitorch._errors import FallbackWarning, RecompilationWarning, TraceError, UnsupportedOperator
@@ -24,6 +25,7 @@ __all__ = [
     "enable_compilation_cache",
     "jit",
     "register_lowering",
+    "treat_cuda_as_jax",
 ]
 
 # Imported on first use, as several need a package that is an extra.
