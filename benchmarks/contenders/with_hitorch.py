@@ -1,0 +1,61 @@
+"""hitorch with its defaults, so with bounds checks and PyTorch's precision."""
+
+import torch
+
+import hitorch
+from benchmarks.workloads import LEARNING_RATE, WEIGHT_DECAY, Kind, generate, loss
+
+
+def start(on_gpu):
+    torch.ones(8, device="jax").sum().item()
+
+
+def device_peak():
+    return torch.jax.max_memory_allocated()
+
+
+def to_numpy(result):
+    return result.detach().cpu().numpy()
+
+
+def training_step(model, **options):
+    optimizer = torch.optim.AdamW(
+        model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, **options
+    )
+
+    def step(x, y):
+        value = loss(model(x), y)
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.detach()
+
+    return step
+
+
+def prepare(workload, compiled, on_gpu):
+    model, inputs = workload.build()
+    model, inputs = model.to("jax"), [each.to("jax") for each in inputs]
+    wrap = hitorch.jit if compiled else lambda fn: fn
+
+    if workload.kind is Kind.STEP:
+        compute = wrap(training_step(model, fused=True))
+    elif workload.kind is Kind.FORWARD:
+        compute = wrap(model)
+        torch.set_grad_enabled(False)
+    else:
+        hitorch.compile_generate(model)
+
+        def compute(prompt):
+            return generate(model, prompt)
+
+    # An executable's results are ready together, but an eager step ends with its update.
+    last = list(model.parameters())[-1:] if workload.kind is Kind.STEP and not compiled else []
+
+    def run():
+        result = compute(*inputs)
+        for tensor in (result, *last):
+            tensor.untyped_storage().jax_buffer.array.block_until_ready()
+        return result
+
+    return run

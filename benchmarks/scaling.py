@@ -1,0 +1,90 @@
+"""Measures of hitorch alone: what a call costs, and how time and memory grow."""
+
+import json
+import statistics
+import sys
+import time
+
+import jax
+import torch
+
+import hitorch
+from benchmarks import memory
+from benchmarks.contenders.with_hitorch import training_step
+from benchmarks.workloads import llama, mlp
+
+
+def _seconds(run, calls=1):
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def call_cost():
+    """A cached call with 300 parameters, and `jax.jit` of the same arithmetic on equal arrays."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(150))).to("jax")
+    x = torch.ones(1, 4, device="jax")
+    arrays = [each.untyped_storage().jax_buffer.array for each in (x, *model.parameters())]
+    compiled = hitorch.jit(model)
+
+    @jax.jit
+    def bare(x, *weights):
+        for weight, bias in zip(weights[::2], weights[1::2], strict=True):
+            x = x @ weight.T + bias
+        return x
+
+    runs = {
+        "hitorch": lambda: compiled(x).untyped_storage().jax_buffer.array.block_until_ready(),
+        "JAX": lambda: bare(*arrays).block_until_ready(),
+    }
+    with torch.no_grad():
+        rounds = [{name: _seconds(run, 50) for name, run in runs.items()} for _ in range(41)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in runs}
+
+
+def trace_time():
+    """Seconds to trace and lower a Llama's training step, by its number of layers."""
+
+    def lower(layers):
+        model, inputs = llama(64, 2, 16, with_targets=True, layers=layers)
+        step = hitorch.jit(training_step(model.to("jax")))
+        inputs = [each.to("jax") for each in inputs]
+        return _seconds(lambda: step.lower(*inputs))
+
+    lower(1)  # the first trace also checks each operator's arguments
+    return {layers: lower(layers) for layers in (2, 6, 20)}
+
+
+def _resident_during(run, counts):
+    found = {}
+    for index in range(1, counts[-1] + 1):
+        run(index)
+        if index in counts:
+            found[index] = memory.resident()
+    return found
+
+
+def memory_over_steps():
+    """Resident bytes, by the number of compiled training steps taken."""
+    model, inputs = mlp(64, 16)
+    step = hitorch.jit(training_step(model.to("jax")))
+    inputs = [each.to("jax") for each in inputs]
+    return _resident_during(lambda _: step(*inputs).item(), (1000, 5000, 10_000))
+
+
+def memory_over_shapes():
+    """Resident bytes, by the number of distinct shapes that an eager operator has seen."""
+
+    def run(index):
+        (-torch.ones(index % 100 + 1, index // 100 + 1).to("jax")).cpu()
+
+    return _resident_during(run, (100, 2500, 5000, 7500, 10_000))
+
+
+MEASURES = {
+    each.__name__: each for each in (call_cost, trace_time, memory_over_steps, memory_over_shapes)
+}
+
+if __name__ == "__main__":
+    print(json.dumps(MEASURES[sys.argv[1]]()))
