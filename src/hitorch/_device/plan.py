@@ -174,7 +174,10 @@ class Plan:
             if lowering.on_tensors:
                 results = run_decomposition(self.op, lowering.fn, arguments, key)
             else:
-                results = call_with_arrays(self.op, lowering, arguments, structs, key, self._common)
+                flipped = [view.is_flipped for view in self._views]
+                results = call_with_arrays(
+                    self.op, lowering, arguments, structs, key, self._common, flipped
+                )
             if lowering.writes:
                 results, updates = results
         fitted = [self._fit(*each) for each in zip(leaves(results), expected, strict=True)]
@@ -201,6 +204,7 @@ def call_with_arrays(
     structs: Any,
     key: Any,
     common: Any,
+    flipped: Sequence[bool] = (),
 ) -> Any:
     """Call a lowering by its convention. `common` is the `common_dtype`, if it promotes."""
     fn = lowering.fn
@@ -216,7 +220,7 @@ def call_with_arrays(
             args.append(value)
         elif name != "dtype" or name in _parameters(fn):
             kwargs[name] = value
-    extras = {"out": structs, "key": key}
+    extras = {"out": structs, "key": key, "flipped": flipped}
     return fn(*args, **kwargs, **{name: extras[name] for name in _keywords(fn) & extras.keys()})
 
 

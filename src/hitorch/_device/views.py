@@ -69,6 +69,13 @@ class View:
         )
 
     @functools.cached_property
+    def is_flipped(self) -> bool:
+        """Whether this is a matrix whose columns, and not its rows, lie along the array's rows."""
+        is_matrix = len(self.shape) == 2 and len(self._dims) == 2
+        axes = _axes_in_memory_order(self.layout)
+        return is_matrix and (self._dims == [0, 1]) != (axes == sorted(axes))
+
+    @functools.cached_property
     def _dims(self) -> list[int]:
         return _dims_in_memory_order(self.shape, self.strides)
 

@@ -12,8 +12,10 @@ keyword-only ones by name, with defaults filled in:
   and so is a keyword-only `dtype` that the function does not name.
 
 A function that names the keyword `out` gets the shape and dtype of each result, and one that names
-`key` gets a fresh random key. torch has checked the arguments by then. Results are cast to the
-dtypes that torch expects, and a call whose results are all empty never reaches the lowering.
+`key` gets a fresh random key. `flipped` is a hint for speed, and may be empty: for each tensor,
+whether it is the transpose of a stored matrix. torch has checked the arguments by then. Results are
+cast to the dtypes that torch expects, and a call whose results are all empty never reaches the
+lowering.
 In-place and `out=` forms are derived. A lowering of an in-place operator returns the new `self`.
 """
 
