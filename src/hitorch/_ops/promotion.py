@@ -44,8 +44,10 @@ def widen(x: jax.Array) -> jax.Array:
 
 
 def cast(value: Any, dtype: Any) -> jax.Array:
-    """Convert an array or a Python number as `Tensor.to` does."""
+    """Convert an array, a Python number or a symbolic size as `Tensor.to` does."""
     dtype = np.dtype(dtype)
+    if jax.export.is_symbolic_dim(value):
+        value = jnp.asarray(value)
     x = value if isinstance(value, jax.Array) else jnp.asarray(np.asarray(value))
     if x.dtype == dtype:
         return x
