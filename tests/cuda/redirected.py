@@ -271,7 +271,7 @@ def test_loading(tmp_path):
         ("cpu.pt", lambda storage, tag: storage.cuda(0)),
         ("legacy.pt", "cuda"),
     ):
-        loaded = torch.load(tmp_path / name, map_location=where)
+        loaded = torch.load(tmp_path / name, map_location=where, weights_only=name != "legacy.pt")
         assert_same(loaded, state)
         assert loaded["row"].device == JAX
         loaded["row"].zero_()

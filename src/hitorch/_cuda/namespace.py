@@ -41,7 +41,7 @@ _REFUSED = {
     "clock_rate device_memory_used list_gpu_processes memory_snapshot memory_usage power_draw "
     "temperature utilization": "torch.cuda.memory_stats() has what XLA reports.",
     "CUDAPluggableAllocator ExternalStream MemPool caching_allocator_alloc "
-    "change_current_allocator cudart current_blas_handle get_stream_from_external use_mem_pool": (
+    "change_current_allocator cudart current_blas_handle get_stream_from_external": (
         "Write the kernel in JAX or Pallas, and add it with hitorch.register_lowering."
     ),
 }
