@@ -96,10 +96,10 @@ def test_small_part_of_a_large_tensor_comes_back_alone():
 
 
 def test_torch_jax():
-    assert (torch.jax.is_available(), torch.jax.device_count()) == (True, 1)
+    assert (torch.jax.is_available(), torch.jax.device_count()) == (True, 8)
     with torch.jax.device(0):
         assert torch.jax.current_device() == 0
-    for wrong in (lambda: torch.jax.device(1), lambda: torch.ones(1, device="jax:1")):
+    for wrong in (lambda: torch.jax.device(8), lambda: torch.ones(1, device="jax:8")):
         with pytest.raises(RuntimeError, match="invalid device ordinal"):
             wrong()
     x = torch.ones(512, 512, device="jax")

@@ -100,7 +100,8 @@ def trace_gradients(
     for n in results:
         gradients.cotangents.append(len(trace.inputs))
         struct = jax.ShapeDtypeStruct(tuple(made[n].shape), jax_dtype(made[n].dtype))
-        cotangents.append(tensor_from_array(trace.new_input(Source.COTANGENT, n, struct)))
+        value = trace.new_input(Source.COTANGENT, n, struct)
+        cotangents.append(tensor_from_array(value, made[n].device.index))
     state_before = dict(trace.outer)
     try:
         with _without_hooks([tensors[n] for n in inputs]), torch.autocast("jax", enabled=False):

@@ -13,6 +13,7 @@ import torch
 from hitorch._boundary.gradients import Gradients, known_zeros, residuals_of
 from hitorch._boundary.host_program import GuardFailed, HostProgram, Slot, write_back
 from hitorch._boundary.operands import CallState
+from hitorch._boundary.placements import RecordedPlacements
 from hitorch._boundary.recipes import Frame, NewTensor, Recipe
 from hitorch._boundary.stand_ins import device_view
 from hitorch._boundary.trace import Cursor, Input, Source
@@ -61,6 +62,8 @@ class Outputs(NamedTuple):
 
 class Program:
     """`pure(written, read, host)` takes the arrays of `buffers(state)` and `host_inputs`."""
+
+    placements: RecordedPlacements
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Input], host: HostProgram, effects: Effects
@@ -150,6 +153,7 @@ class Program:
         for buffer, layout in self._hidden:
             if buffer in state.table.numbers or buffer.layout is not layout:
                 raise GuardFailed("a tensor that the function found by itself has changed its role")
+        self.placements.check(state)
         return self.host.run(state)
 
     def host_inputs(self, state: CallState, values: Sequence[Any]) -> list[np.ndarray]:

@@ -15,11 +15,12 @@ import torch
 from hitorch._boundary.gradients import trace_gradients
 from hitorch._boundary.modes import watching
 from hitorch._boundary.operands import CallState, Geometry, storage_key
+from hitorch._boundary.placements import RecordedPlacements
 from hitorch._boundary.program import Effects, Program, TensorChange
 from hitorch._boundary.recipes import RecipeWriter
 from hitorch._boundary.slots import Slots
 from hitorch._boundary.stand_ins import StandIns
-from hitorch._boundary.trace import FunctionTrace
+from hitorch._boundary.trace import FunctionTrace, Source
 from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._compat.jaxprs import Graph
 from hitorch._compat.torch_dispatch import unobserved
@@ -97,6 +98,7 @@ class _Recording:
     new: list[Any]
     written: dict[Buffer, Any]
     failed: Any
+    new_placements: list[Any]
 
 
 def _run_and_note(
@@ -148,6 +150,7 @@ def _run_and_note(
             new=[trace.read(buffer) for buffer in writer.new_buffers],
             written={buffer: trace.outer[buffer] for buffer in trace.written},
             failed=checks.first_failure(),
+            new_placements=[buffer.placement for buffer in writer.new_buffers],
         )
         contents = [slots.contents() for slots in state.slots]
         with watching(trace):
@@ -198,6 +201,7 @@ def record(
     trace = FunctionTrace(state)
     untracked = _untracked_state(state)
     noted: list[Effects] = []
+    new_placements: list[Any] = []
 
     def traced() -> list[Any]:
         with tracing(trace), collect_checks() as checks:
@@ -211,6 +215,7 @@ def record(
         effects.strays = [weakref.ref(buffer) for buffer in strays]
         effects.written = [trace.input_of[buffer] for buffer in recording.written]
         noted.append(effects)
+        new_placements.extend([*recording.new_placements, *(each.placement for each in strays)])
         grads = effects.gradients.values if effects.gradients else []
         outputs = [*recording.new, *stray_values, *recording.written.values(), recording.failed]
         return [each for each in (*outputs, *grads) if each is not None]
@@ -222,6 +227,8 @@ def record(
         for buffer in trace.made:
             buffer.trace, buffer.traced = ENDED, None
     program = Program(graph, trace.inputs, trace.host.program, noted[0])
+    hidden = [each.detail for each in trace.inputs if each.source is Source.HIDDEN]
+    program.placements = RecordedPlacements(state, hidden, new_placements, graph.equations)
     if program.effects.strays:
         program.single_use = "the function stores a tensor in a place that hitorch cannot see"
     elif _untracked_state(state) != untracked:

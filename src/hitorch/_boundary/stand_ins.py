@@ -75,7 +75,9 @@ class StandIns:
         start = trace.new_input(Source.WINDOW_START, number, scalar_struct(np.int64))
         flat = to_memory_order(trace.read(outer), outer.layout).reshape(-1)
         value = lax.dynamic_slice(flat, [start], [count], allow_negative_indices=False)
-        buffer = Buffer(layout_for(outer.layout.dtype, (count,), (1,)), value, trace)
+        buffer = Buffer(
+            layout_for(outer.layout.dtype, (count,), (1,)).on(outer.layout.device), value, trace
+        )
         self.windows[buffer] = number
         self._window_values[buffer] = start, value
         return new_storage(buffer)

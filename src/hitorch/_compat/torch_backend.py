@@ -1,5 +1,7 @@
 """The private hooks through which Python defines a torch device, its storages and tensors."""
 
+import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -8,7 +10,7 @@ import torch
 import torch._tensor_str
 import torch.utils.backend_registration
 
-from hitorch._compat.torch_dispatch import cpu_kernel
+from hitorch._compat.torch_dispatch import cpu_kernel, unobserved
 from hitorch._compat.torch_engine import device_guard
 
 NativeGenerator = torch._C.Generator
@@ -36,6 +38,35 @@ def claim_custom_device(name: str, module: ModuleType) -> None:
     )
 
 
+class _DLPackHeader(ctypes.Structure):
+    """How a `DLManagedTensor` begins."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("kind", ctypes.c_int32), ("index", ctypes.c_int32))
+
+
+_DLPACK_CUSTOM_DEVICE = 12
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def _nothing(dtype: torch.dtype) -> torch.Tensor:
+    with unobserved():
+        return torch.empty(0, dtype=dtype, device="cpu")
+
+
+def _blank_tensor_at(index: int, dtype: torch.dtype) -> torch.Tensor:
+    """The hook for Python devices makes tensors on index 0 only, and `set_` keeps the index.
+
+    DLPack is the one way in that takes any device. The tensor has no elements, so no address.
+    """
+    capsule = torch._C._to_dlpack(_nothing(dtype))
+    header = _DLPackHeader.from_address(_capsule_pointer(capsule, b"dltensor"))
+    header.kind, header.index = _DLPACK_CUSTOM_DEVICE, index
+    return torch._C._from_dlpack(capsule)
+
+
 def tensor_on(
     storage: torch.UntypedStorage,
     dtype: torch.dtype,
@@ -44,7 +75,8 @@ def tensor_on(
     offset: int = 0,
 ) -> torch.Tensor:
     """A device tensor over `storage`. The CPU's `set_` touches metadata only."""
-    tensor = _blank_tensor((0,), dtype)
+    index = storage.jax_buffer.layout.device  # type: ignore[attr-defined]
+    tensor = _blank_tensor_at(index, dtype) if index else _blank_tensor((0,), dtype)
     _attach(tensor, storage, offset, shape, strides)
     return tensor
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +39,31 @@ def device_guard() -> Any:
     return type("DeviceGuard", (torch._C._acc.DeviceGuard,), {"type_": staticmethod(type_)})()
 
 
-def keep_backward_on_calling_thread() -> None:
+_BACKWARD_PARAMETERS = (
+    "tensors",
+    "grad_tensors",
+    "keep_graph",
+    "create_graph",
+    "inputs",
+    "allow_unreachable",
+    "accumulate_grad",
+)
+
+
+def backward_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, bool]:
+    """Of a call to the engine: the roots, the inputs, and whether gradients go to `.grad`."""
+    named = {**dict(zip(_BACKWARD_PARAMETERS, args, strict=False)), **kwargs}
+    return named["tensors"], named.get("inputs", ()), named.get("accumulate_grad", False)
+
+
+def keep_backward_on_calling_thread(around: Callable[..., Any]) -> None:
     """Stop autograd from handing device work to a thread of its own.
 
     The engine sizes its thread pool at the first backward of the process, so a device that is
     registered later has no thread. JAX's trace state is per thread as well. The switch is
     thread-local, which is why it is set round each run and not once.
+
+    Each run goes through `around(run, *args, **kwargs)`.
     """
     variable: Any = torch.autograd.Variable
     engine = variable._execution_engine
@@ -53,7 +73,7 @@ def keep_backward_on_calling_thread() -> None:
             _rescued.error = None
             try:
                 with torch.autograd.set_multithreading_enabled(False):
-                    return engine.run_backward(*args, **kwargs)
+                    return around(engine.run_backward, *args, **kwargs)
             except Exception:
                 error, _rescued.error = _rescued.error, None
                 if error is None:

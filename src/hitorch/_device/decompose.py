@@ -53,9 +53,12 @@ _MOST_RECURSIONS = 4
 
 
 def _to_tensor(value: Any) -> Any:
+    """Every tensor of a decomposition is on `jax:0`. Its plan knows the real device."""
+    if isinstance(value, torch.device) and value.type == DEVICE.type:
+        return DEVICE
     if isinstance(value, jax.ShapeDtypeStruct):
         return empty_tensor(torch_dtype(value.dtype), value.shape, contiguous_strides(value.shape))
-    return tensor_from_array(value) if isinstance(value, jax.Array) else value
+    return tensor_from_array(value, 0) if isinstance(value, jax.Array) else value
 
 
 def _to_array(value: Any) -> Any:

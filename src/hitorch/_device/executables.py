@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import math
 import threading
 import weakref
@@ -43,22 +44,41 @@ _by_program: weakref.WeakValueDictionary[bytes, jax.stages.Compiled] = weakref.W
 
 
 class Executable:
-    """`compute`, compiled for arguments like `examples`. A call raises if a check fails."""
+    """`compute`, compiled for arguments like `examples`. A call raises if a check fails.
 
-    def __init__(self, compute: Callable[..., list[Any]], examples: Sequence[Any]) -> None:
+    `home` is the sharding of each input that has no other, and None for JAX's default device. XLA
+    chooses the sharding of each output that has none.
+    """
+
+    def __init__(
+        self,
+        compute: Callable[..., list[Any]],
+        examples: Sequence[Any],
+        in_shardings: Sequence[Any] = (),
+        out_shardings: Sequence[Any] | None = None,
+        home: Any = None,
+    ) -> None:
         self._failures: list[Failure] = []
 
-        def operator(*inputs: Any) -> list[Any]:
+        def operator(*inputs: Any) -> tuple[list[Any], Any]:
             with collect_checks() as checks:
                 outputs = compute(*inputs)
             self._failures = checks.failures
-            return [*outputs, checks.first_failure()]
+            return outputs, checks.first_failure()
 
-        self._jitted = jax.jit(operator, keep_unused=True)
-        structs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in examples]
+        wanted = home if out_shardings is None else list(out_shardings)
+        self._jitted = jax.jit(operator, keep_unused=True, out_shardings=(wanted, home))
+        structs = [
+            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding or home)
+            for each, sharding in itertools.zip_longest(examples, in_shardings)
+        ]
         with lowering_scope(), outside_jax_traces():
             lowered = self._jitted.lower(*structs)
             identity = lowered.as_text() + str(lowered.out_tree)
+            if home is not None:
+                # The text does not say which devices the program is for.
+                devices = home.mesh.devices.flat if hasattr(home, "mesh") else home.device_set
+                identity += repr((home, in_shardings, wanted, list(devices)))
             digest = hashlib.sha256(identity.encode()).digest()
             compiled = _by_program.get(digest)
             if compiled is None:
@@ -69,18 +89,21 @@ class Executable:
         self._compiled = compiled
         self._takes_host_values = not all(isinstance(each, jax.Array) for each in examples)
 
+    @property
+    def output_shardings(self) -> list[Any]:
+        return self._compiled.output_shardings[0]
+
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         try:
             if self._takes_host_values:
                 with jax.enable_x64(True):
-                    outputs = self._compiled(*inputs)
+                    outputs, failed = self._compiled(*inputs)
             else:
-                outputs = self._compiled(*inputs)
+                outputs, failed = self._compiled(*inputs)
         except ValueError:
-            # An input is sharded or laid out otherwise, which `jax.jit` compiles for.
+            # An input is laid out otherwise, which `jax.jit` compiles for.
             with lowering_scope(), outside_jax_traces():
-                outputs = self._jitted(*inputs)
-        failed = outputs.pop()
+                outputs, failed = self._jitted(*inputs)
         if failed is not None and (index := int(np.asarray(failed))) >= 0:
             raise self._failures[index].exception()
         return outputs

@@ -12,7 +12,7 @@ from hitorch._device.inference import call_by_name, leaves, map_leaves, numbers_
 from hitorch._device.random import DeviceGenerator, next_word, own_generator
 from hitorch._device.schemas import bind_arguments, is_written, may_be_written
 from hitorch._device.signature import mixed_devices
-from hitorch._device.tensors import DEVICE, on_device
+from hitorch._device.tensors import DEVICE, DEVICE_TYPE, on_device
 from hitorch._device.tracing import ACTIVE, user_line
 from hitorch._errors import FallbackWarning, UnsupportedOperator
 
@@ -63,6 +63,7 @@ def run_on_cpu(
         warnings.warn(message, FallbackWarning, stacklevel=2)
         _warned.add(op)
     arguments = bind_arguments(op, args, kwargs)
+    device = _device_of(op, arguments)
     with unobserved():
         copies = {name: _to_cpu(op, name, value) for name, value in arguments.items()}
         results = _call_seeded(op, dict(numbers_to_tensors(op, copies, "cpu")))
@@ -80,9 +81,26 @@ def run_on_cpu(
         def to_device(value: Any) -> Any:
             if id(value) in originals:
                 return originals[id(value)]
-            return value.to(DEVICE) if isinstance(value, torch.Tensor) else value
+            return value.to(device) if isinstance(value, torch.Tensor) else value
 
         return map_leaves(to_device, results)
+
+
+def _device_of(op: OpOverload, arguments: Mapping[str, Any]) -> torch.device:
+    """Where the results belong."""
+    found = [
+        (name, each)
+        for name, value in arguments.items()
+        for each in leaves(value)
+        if isinstance(each, torch.Tensor) and on_device(each)
+    ]
+    for name, tensor in found:
+        if tensor.device != found[0][1].device and op is not torch.ops.aten.copy_.default:
+            raise mixed_devices(op, name, tensor, found[0][1].device.index)
+    requested = arguments.get("device")
+    if isinstance(requested, torch.device) and requested.type == DEVICE_TYPE:
+        return requested
+    return found[0][1].device if found else DEVICE
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

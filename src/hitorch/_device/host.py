@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from hitorch._compat.jax_runtime import backend_is_initialized, outside_jax_traces
+from hitorch._device.meshes import Placement, from_host, to_host
+from hitorch._device.ordinals import sharding_at
 from hitorch._dtypes import jax_dtype
 
 # NumPy knows bfloat16 and the float8 types only through ml_dtypes, which torch does not.
@@ -41,11 +43,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return numpy_view(tensor.detach().clone(memory_format=torch.contiguous_format))
 
 
-def upload(array: np.ndarray) -> Any:
+def upload(array: np.ndarray, device: int = 0, placement: Placement | None = None) -> Any:
     if Process.lost_jax:
         return array
+    if placement is not None:
+        return from_host(array, placement.sharding)
     with jax.enable_x64(True), outside_jax_traces():
-        return jax.device_put(array)
+        return jax.device_put(array, sharding_at(device))
 
 
 def download(array: Any) -> np.ndarray:
@@ -55,7 +59,7 @@ def download(array: Any) -> np.ndarray:
             f"A forked process cannot read a tensor that its parent put on the {Process.platform}. "
             "Keep the dataset on the CPU, or use the 'spawn' start method."
         )
-    return np.asarray(array)
+    return to_host(array)
 
 
 def synchronize() -> None:

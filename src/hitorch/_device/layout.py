@@ -25,9 +25,17 @@ class Layout:
     strides: Shape
     nbytes: int
     struct: jax.ShapeDtypeStruct
+    # The N of `jax:N`. Being here, it is part of every signature at no cost.
+    device: int = 0
+
+    def on(self, device: int) -> "Layout":
+        return (
+            self if device == self.device else _moved(self.dtype, self.shape, self.strides, device)
+        )
 
     def __repr__(self) -> str:
-        return f"{self.struct.dtype}{list(self.shape)}"
+        where = f" on jax:{self.device}" if self.device else ""
+        return f"{self.struct.dtype}{list(self.shape)}{where}"
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
@@ -66,6 +74,16 @@ def layout_for(dtype: torch.dtype, shape: Shape, strides: Shape) -> Layout:
     if nbytes >= 1 << 62:
         raise RuntimeError(f"Storage size calculation overflowed with sizes={list(shape)}.")
     return Layout(dtype, shape, strides, nbytes, jax.ShapeDtypeStruct(shape, jax_dtype(dtype)))
+
+
+@functools.lru_cache(maxsize=16384)
+def _copy_on(layout: Layout, device: int) -> Layout:
+    return dataclasses.replace(layout, device=device)
+
+
+def _moved(dtype: torch.dtype, shape: Shape, strides: Shape, device: int) -> Layout:
+    layout = layout_for(dtype, shape, strides)
+    return _copy_on(layout, device) if device else layout
 
 
 def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:

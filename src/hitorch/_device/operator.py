@@ -6,18 +6,21 @@ from typing import Any
 import torch
 
 from hitorch._compat.torch_dispatch import OpOverload, float32_matmul_precision, schema_of
+from hitorch._device import sharded
 from hitorch._device.buffer import WRITE_LOCK
 from hitorch._device.executables import BoundedCache, Executable
 from hitorch._device.fallback import run_on_cpu, unsupported
 from hitorch._device.host import Process
 from hitorch._device.inference import check_in_place_result, infer_results, map_leaves
 from hitorch._device.layout import Layout
+from hitorch._device.meshes import Placement
+from hitorch._device.ordinals import sharding_at
 from hitorch._device.overlap import refuse_partial_overlap, refuse_self_overlap
 from hitorch._device.plan import Plan
 from hitorch._device.random import next_word
 from hitorch._device.schemas import bind_arguments, writes_to_self
-from hitorch._device.signature import Located, Operands, Role, plain_number
-from hitorch._device.tensors import concrete_array, new_tensor, require_first_device
+from hitorch._device.signature import Located, Operands, Role, common_device, plain_number
+from hitorch._device.tensors import concrete_array, new_tensor
 from hitorch._device.tracing import ACTIVE, Trace
 from hitorch._errors import UnsupportedOperator
 from hitorch._ops.registry import Lowering
@@ -67,7 +70,9 @@ class Operator:
                 self._refuse_overlap(operands.tensors)
             if plan.draws:
                 operands.host_values.append(next_word(self._generator(args, kwargs)))
-            if ACTIVE.trace is not None:
+            if operands.is_sharded:
+                outputs, placements = _run_sharded(plan, operands)
+            elif ACTIVE.trace is not None:
                 outputs = _record(ACTIVE.trace, plan, operands)
             elif plan.written:
                 with WRITE_LOCK:
@@ -81,6 +86,9 @@ class Operator:
             return None
         if self._in_place:
             return args[0]
+        if operands.is_sharded:
+            placed = zip(outputs, placements, strict=False)
+            return map_leaves(lambda layout: _wrap(layout, *next(placed)), plan.layouts)
         if type(plan.layouts) is Layout:
             return new_tensor(plan.layouts, outputs[0])
         arrays = iter(outputs)
@@ -102,7 +110,7 @@ class Operator:
             name: map_leaves(_example(self._role_named[name]), value)
             for name, value in bind_arguments(self.op, args, kwargs).items()
         }
-        require_first_device(arguments.get("device"))
+        device = common_device(self.op, operands.tensors, arguments.get("device"))
         results = infer_results(self.op, self.lowering, arguments, self.called)
         if self._in_place:
             check_in_place_result(self.called, args[0], results.shape, results.dtype)
@@ -116,6 +124,7 @@ class Operator:
                 operands.tensors,
                 results,
                 self._in_place,
+                device,
             )
             PLANS.add(tuple(key), plan)
         plan.valid_magnitudes.add(operands.magnitudes)
@@ -139,23 +148,45 @@ def _example(role: Role) -> Any:
     return plain_number
 
 
-def _wrap(layout: Layout | None, array: Any) -> torch.Tensor | None:
-    return None if layout is None else new_tensor(layout, array)
+def _wrap(
+    layout: Layout | None, array: Any, placement: Placement | None = None
+) -> torch.Tensor | None:
+    return None if layout is None else new_tensor(layout, array, placement)
 
 
-def _run(plan: Plan, operands: Operands) -> list[Any]:
+def _inputs(plan: Plan, operands: Operands) -> list[Any]:
     tensors = operands.tensors
     inputs: list[Any] = [concrete_array(tensors[n].buffer) for n in plan.fed]
     if plan.offset:
         inputs += [tensors[n].starts for n in plan.offset]
-    inputs += operands.host_values
+    return inputs + operands.host_values
+
+
+def _run(plan: Plan, operands: Operands) -> list[Any]:
+    tensors, inputs = operands.tensors, _inputs(plan, operands)
     if plan.executable is None:
-        plan.executable = Executable(plan.compute, inputs)
+        plan.executable = Executable(plan.compute, inputs, home=sharding_at(plan.device))
     outputs = plan.executable(inputs)
     for n in reversed(plan.written):
         if (array := outputs.pop()) is not None:
             tensors[n].buffer.array = array
     return outputs
+
+
+def _run_sharded(plan: Plan, operands: Operands) -> tuple[list[Any], list[Placement | None]]:
+    """The results and their placements, eagerly or under a trace."""
+    tensors = operands.tensors
+    if ACTIVE.trace is not None:
+        return _record(ACTIVE.trace, plan, operands), sharded.result_placements(plan, tensors)
+    with WRITE_LOCK:
+        inputs = _inputs(plan, operands)
+        executable = sharded.executable_for(plan, tensors, inputs)
+        outputs = executable(inputs)
+        for n in reversed(plan.written):
+            if (array := outputs.pop()) is not None:
+                buffer = tensors[n].buffer
+                buffer.assign(buffer.layout, array, executable.placements[len(outputs)])
+    return outputs, executable.placements
 
 
 def _record(trace: Trace, plan: Plan, operands: Operands) -> list[Any]:

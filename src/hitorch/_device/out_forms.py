@@ -11,7 +11,7 @@ from hitorch._device.inference import check_out_arguments, leaves
 from hitorch._device.overlap import refuse_partial_overlap, refuse_self_overlap
 from hitorch._device.schemas import bind_arguments, out_names
 from hitorch._device.signature import mixed_devices
-from hitorch._device.tensors import DEVICE, buffer_of, on_device
+from hitorch._device.tensors import buffer_of, on_device
 
 
 def derive_out_form(
@@ -34,7 +34,7 @@ def derive_out_form(
             if not (drops_imaginary and "norm" in op.name()):
                 kwargs["dtype"] = outs[0].dtype
         if "device" in options:
-            kwargs["device"] = DEVICE
+            kwargs["device"] = next(leaves(outs)).device
         pairs = list(zip(leaves(outs), leaves(run(*args, **kwargs)), strict=True))
         if any(result is not None and out.dtype != result.dtype for out, result in pairs):
             check_out_arguments(op, arguments, pairs)
@@ -56,6 +56,8 @@ def _check_target(op: OpOverload, name: str, out: torch.Tensor, inputs: list[tor
     for source in inputs:
         if on_device(source) and buffer_of(source) is buffer_of(out):
             refuse_partial_overlap(op, out, source)
+        if on_device(source) and source.device != out.device:
+            raise mixed_devices(op, name, out, source.device.index)
 
 
 def _resize(op: OpOverload, out: torch.Tensor, result: torch.Tensor) -> None:

@@ -19,10 +19,15 @@ from hitorch._device.signature import HostTensor, Located, Number, Role
 from hitorch._device.views import View
 from hitorch._dtypes import jax_dtype
 from hitorch._ops.promotion import Promotion, cast, is_inexact, math_dtype
-from hitorch._ops.registry import Lowering
+from hitorch._ops.registry import Lowering, aten
 
 _PLACEMENT_ARGUMENTS = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
+)
+# Besides those that torch calls pointwise.
+_ELEMENTWISE = frozenset(
+    each.default
+    for each in (aten.clone, aten._to_copy, aten.zeros_like, aten.ones_like, aten.full_like)
 )
 
 
@@ -50,13 +55,13 @@ def draws_randomly(op: OpOverload, lowering: Lowering) -> bool:
     return "key" in _keywords(lowering.fn)
 
 
-def _result_layout(result: torch.Tensor | None) -> Layout | None:
+def _result_layout(device: int, result: torch.Tensor | None) -> Layout | None:
     if result is None:
         return None
     shape, strides = tuple(result.shape), result.stride()
     return layout_for(
         result.dtype, shape, strides if is_dense(shape, strides) else contiguous_strides(shape)
-    )
+    ).on(device)
 
 
 def common_dtype(op: OpOverload, lowering: Lowering, arguments: Mapping[str, Any]) -> Any:
@@ -95,12 +100,17 @@ class Plan:
         tensors: Sequence[Located],
         results: Any,
         in_place: bool,
+        device: int,
     ) -> None:
         self.op, self.lowering, self.in_place = op, lowering, in_place
         self.executable: Executable | None = None
+        self.device = device
+        # The executables for sharded operands, by their placements.
+        self.sharded: dict[Any, Any] = {}
+        self.is_elementwise = torch.Tag.pointwise in op.tags or op in _ELEMENTWISE
         self.valid_magnitudes: set[Any] = set()
         self.draws = draws_randomly(op, lowering)
-        self.layouts = map_leaves(_result_layout, results)
+        self.layouts = map_leaves(functools.partial(_result_layout, device), results)
         self._described = described
         self._constants = {
             name: map_leaves(lambda v: None if isinstance(v, torch.Tensor) else v, value)

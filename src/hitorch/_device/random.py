@@ -17,7 +17,8 @@ import torch
 
 from hitorch._compat.torch_backend import NativeGenerator, generator_identity
 from hitorch._compat.torch_dispatch import unobserved
-from hitorch._device.tensors import DEVICE, DEVICE_TYPE, require_first_device
+from hitorch._device.ordinals import ordinal_of, torch_device
+from hitorch._device.tensors import DEVICE_TYPE
 from hitorch._device.tracing import ACTIVE
 
 WORD_RANGE = 1 << 64
@@ -42,10 +43,11 @@ def own_generator(generator: torch.Generator | None) -> torch.Generator:
 class DeviceGenerator(NativeGenerator):
     """What `torch.Generator(device="jax")` returns. To C++ it is a CPU generator."""
 
-    def __new__(cls) -> "DeviceGenerator":
+    def __new__(cls, index: int = 0) -> "DeviceGenerator":
         return super().__new__(cls)
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
+        self._index = index
         self._lock = threading.Lock()
         _BY_IDENTITY[generator_identity(self)] = self
         self.restore(super().initial_seed(), 0)
@@ -53,7 +55,7 @@ class DeviceGenerator(NativeGenerator):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return DEVICE
+        return torch_device(self._index)
 
     def restore(self, seed: int, draws: int) -> None:
         with self._lock:
@@ -111,10 +113,10 @@ class DeviceGenerator(NativeGenerator):
         return self
 
     def clone_state(self) -> "DeviceGenerator":
-        return DeviceGenerator().set_state(self.get_state())
+        return DeviceGenerator(self._index).set_state(self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeviceGenerator, (), self.get_state()
+        return DeviceGenerator, (self._index,), self.get_state()
 
     def __setstate__(self, state: Any) -> None:
         self.set_state(state)
@@ -159,7 +161,6 @@ class Generator(NativeGenerator, metaclass=_GeneratorType):
     def __new__(cls, device: Any = "cpu") -> Any:
         device = torch.device(device)
         if device.type == DEVICE_TYPE:
-            require_first_device(device)
-            return DeviceGenerator()
+            return DeviceGenerator(ordinal_of(device))
         native: Any = NativeGenerator
         return native(device) if cls is Generator else native.__new__(cls, device)

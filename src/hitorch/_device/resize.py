@@ -18,6 +18,7 @@ from hitorch._errors import TraceError
 def _lay_out_again(buffer: Buffer, layout: Layout) -> None:
     """Keep the leading bytes. Any that are added are zero."""
     old, trace = buffer.layout, ACTIVE.trace
+    layout = layout.on(old.device)
     kept = min(old.nbytes, layout.nbytes)
     if trace is not None:
         if buffer.trace is not trace:
@@ -31,7 +32,7 @@ def _lay_out_again(buffer: Buffer, layout: Layout) -> None:
             buffer.traced = from_memory_order(padded, layout)
         else:
             buffer.traced = None
-        buffer.layout = layout
+        buffer.layout, buffer.placement = layout, None
     elif kept and (buffer.array is not None or buffer.trace is not None):
         storage = download_storage(buffer)
         if layout.nbytes != old.nbytes:
@@ -73,5 +74,5 @@ def settle_layout(
     if layout.nbytes != buffer.layout.nbytes:
         # The other bytes may be those of another dtype, which bool could not hold.
         layout = flat_layout(torch.uint8 if dtype == torch.bool else dtype, buffer.layout.nbytes)
-    if layout is not buffer.layout:
+    if layout.on(buffer.layout.device) is not buffer.layout:
         _lay_out_again(buffer, layout)

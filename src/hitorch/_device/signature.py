@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import torch
 from hitorch._compat.torch_dispatch import Argument, OpOverload
 from hitorch._device import host
 from hitorch._device.buffer import Buffer
-from hitorch._device.tensors import DEVICE, buffer_of, on_device, view_of
+from hitorch._device.ordinals import CURRENT, ordinal_of
+from hitorch._device.tensors import DEVICE_TYPE, buffer_of, on_device, view_of
 from hitorch._device.tracing import ACTIVE
-from hitorch._ops.registry import Lowering
+from hitorch._ops.registry import Lowering, aten
 
 # Whether PyTorch accepts a scalar changes only at the limits of a dtype, at 0 and at 1.
 _LIMITS = [1, 127, 128, 255, 448, 32767, 32768, 57344, 65504, 65535, 2**31 - 1, 2**31, 2**32 - 1]
@@ -89,12 +90,13 @@ def plain_number(value: Any) -> Any:
 class Operands:
     """Gathers the values of one call, each list in the order of the arguments."""
 
-    __slots__ = ("host_values", "magnitudes", "tensors")
+    __slots__ = ("host_values", "is_sharded", "magnitudes", "tensors")
 
     def __init__(self) -> None:
         self.tensors: list[Located] = []
         self.host_values: list[Any] = []
         self.magnitudes: tuple[Any, ...] = ()
+        self.is_sharded = False
 
     def describe(self, value: Any, role: Role) -> Any:
         """Take what is data from `value`, and return a hashable account of the rest."""
@@ -105,6 +107,8 @@ class Operands:
                 return self._describe_foreign(value, role)
             view, starts = view_of(value, buffer)
             self.tensors.append(Located(value, buffer, starts, role))
+            if buffer.placement is not None:
+                self.is_sharded = True
             return view
         kind = type(value)
         if kind is int or kind is float or kind is bool or kind is complex:
@@ -123,6 +127,8 @@ class Operands:
                 self.host_values.append(ACTIVE.trace.host_number(value))
                 return Number(float)
             return self.describe(float(value), role)
+        if kind is torch.device and value.index is None:
+            return CURRENT.index
         return None if role.name == "generator" else value
 
     def _describe_foreign(self, tensor: torch.Tensor, role: Role) -> HostTensor:
@@ -137,8 +143,21 @@ class Operands:
         return HostTensor(tensor.dtype, tuple(tensor.shape), tensor.stride())
 
 
-def mixed_devices(op: OpOverload, name: str, tensor: torch.Tensor) -> RuntimeError:
+def mixed_devices(op: OpOverload, name: str, tensor: torch.Tensor, index: int = 0) -> RuntimeError:
+    expected = f"{DEVICE_TYPE}:{index}"
     return RuntimeError(
         f"{op}: Expected all tensors to be on the same device, but found at least two devices, "
-        f"{DEVICE} and {tensor.device} (argument `{name}`). Move it with .to('jax')."
+        f"{expected} and {tensor.device} (argument `{name}`). Move it with .to('{expected}')."
     )
+
+
+def common_device(op: OpOverload, tensors: Sequence[Located], requested: Any) -> int:
+    """The index of the device that an operator runs on."""
+    if not tensors:
+        return 0 if requested is None else ordinal_of(requested)
+    index = tensors[0].buffer.layout.device
+    for each in tensors:
+        # Eager code has moved the source of a copy by now, and a trace is for one device.
+        if each.buffer.layout.device != index and op is not aten.copy_.default:
+            raise mixed_devices(op, each.role.name, each.tensor, index)
+    return index

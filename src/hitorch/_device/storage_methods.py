@@ -15,13 +15,12 @@ from hitorch._compat.torch_backend import STORAGE_HOST_READERS, STORAGE_HOST_WRI
 from hitorch._compat.torch_backend import storage_can_change_size as can_change_size
 from hitorch._device.buffer import Buffer
 from hitorch._device.layout import flat_layout
+from hitorch._device.ordinals import ordinal_of
 from hitorch._device.resize import resized_storage
 from hitorch._device.tensors import (
-    DEVICE,
     DEVICE_TYPE,
     concrete_array,
     new_storage,
-    require_first_device,
     storage_buffer,
 )
 from hitorch._device.tracing import ACTIVE
@@ -30,14 +29,14 @@ from hitorch._device.transfer import download_storage, upload_storage
 _Storage = torch.UntypedStorage
 
 
-def _blank(nbytes: int) -> _Storage:
-    buffer = Buffer(flat_layout(torch.uint8, nbytes), None, ACTIVE.trace)
+def _blank(nbytes: int, device: int) -> _Storage:
+    buffer = Buffer(flat_layout(torch.uint8, nbytes).on(device), None, ACTIVE.trace)
     buffer.untyped = True
     return new_storage(buffer)
 
 
-def _from_cpu(storage: _Storage) -> _Storage:
-    return _blank(storage.nbytes()).copy_(storage)
+def _from_cpu(storage: _Storage, device: int) -> _Storage:
+    return _blank(storage.nbytes(), device).copy_(storage)
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -45,18 +44,18 @@ def _construct(cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     if device is None or torch.device(device).type != DEVICE_TYPE:
         return native(cls, *args, **kwargs)
-    require_first_device(torch.device(device))
+    index = ordinal_of(torch.device(device))
     rest = {name: value for name, value in kwargs.items() if name != "device"}
     size = args[0] if len(args) == 1 and not rest else None
     if isinstance(size, int) and size >= 0:
-        return _blank(size)
-    return _from_cpu(native(cls, *args, **rest))
+        return _blank(size, index)
+    return _from_cpu(native(cls, *args, **rest), index)
 
 
 def _clone(self: _Storage) -> _Storage:
     buffer, trace = storage_buffer(self), ACTIVE.trace
     array = concrete_array(buffer) if trace is None else trace.read(buffer)
-    return new_storage(Buffer(buffer.layout, array, trace))
+    return new_storage(Buffer(buffer.layout, array, trace, buffer.placement))
 
 
 def _resize(self: _Storage, nbytes: int) -> _Storage:
@@ -96,21 +95,21 @@ def _override(name: str, on_device: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def method(self: _Storage, *args: Any, **kwargs: Any) -> Any:
-        return (on_device if self.device == DEVICE else original)(self, *args, **kwargs)
+        return (on_device if self.device.type == DEVICE_TYPE else original)(self, *args, **kwargs)
 
     setattr(_Storage, name, method)
 
 
 def _reduce_for_process(storage: _Storage) -> Any:
     """Another process gets a copy, as device memory cannot be shared."""
-    if storage.device == DEVICE:
-        return _from_cpu, (storage.cpu(),)
+    if storage.device.type == DEVICE_TYPE:
+        return _from_cpu, (storage.cpu(), storage.device.index)
     return torch.multiprocessing.reductions.reduce_storage(storage)
 
 
 def guard_storage_methods() -> None:
     _Storage.__new__ = staticmethod(_construct)  # type: ignore[method-assign]
-    _override("new", lambda self: _blank(0))
+    _override("new", lambda self: _blank(0, self.device.index))
     _override("clone", _clone)
     _override("cpu", lambda self: download_storage(storage_buffer(self)))
     _override("resizable", lambda self: can_change_size())

@@ -7,19 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from jax.sharding import SingleDeviceSharding
 
 from hitorch._compat.torch_backend import storage_at, tensor_on
 from hitorch._device import host
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.layout import Layout, contiguous_strides, layout_for
+from hitorch._device.meshes import Placement, into_storage, placement_for, placement_from
+from hitorch._device.ordinals import moved_to, ordinal_of_array, torch_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._device.views import View, locate
 from hitorch._dtypes import torch_dtype
 from hitorch._errors import TraceError
 
 DEVICE_TYPE = "jax"
-# The custom device's own name parses before and after it is renamed.
-DEVICE = torch.device("privateuseone", 0)
+DEVICE = torch_device(0)
 
 
 class _Addresses:
@@ -45,38 +47,56 @@ _take_address = _Addresses().take
 
 
 def new_storage(buffer: Buffer) -> torch.UntypedStorage:
-    nbytes = buffer.layout.nbytes
-    storage = storage_at(_take_address(nbytes) if nbytes else 0, DEVICE, nbytes)
+    nbytes, index = buffer.layout.nbytes, buffer.layout.device
+    device = torch_device(index) if index else DEVICE
+    storage = storage_at(_take_address(nbytes) if nbytes else 0, device, nbytes)
     storage.jax_buffer = buffer
     return storage
 
 
-def new_tensor(layout: Layout, array: Any) -> torch.Tensor:
+def new_tensor(layout: Layout, array: Any, placement: Placement | None = None) -> torch.Tensor:
     """A tensor with a storage of its own that holds `array`, a tracer if a trace is active."""
-    storage = new_storage(Buffer(layout, array, ACTIVE.trace))
+    storage = new_storage(Buffer(layout, array, ACTIVE.trace, placement))
     return tensor_on(storage, layout.dtype, layout.shape, layout.strides)
 
 
-def empty_tensor(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    buffer = Buffer(layout_for(dtype, tuple(shape), tuple(strides)), None, ACTIVE.trace)
+def empty_tensor(
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    device: int = 0,
+    placement: Placement | None = None,
+) -> torch.Tensor:
+    layout = layout_for(dtype, tuple(shape), tuple(strides))
+    if placement is not None and layout.shape != tuple(shape):
+        placement = placement.replicated
+    buffer = Buffer(layout.on(device) if device else layout, None, ACTIVE.trace, placement)
     return tensor_on(new_storage(buffer), dtype, shape, strides)
 
 
-def tensor_from_array(array: jax.Array) -> torch.Tensor:
+def tensor_from_array(array: jax.Array, device: int | None = None) -> torch.Tensor:
+    """A tensor on the device or mesh that `array` is on. A tracer is on `device`, or the first."""
     shape = tuple(array.shape)
-    return new_tensor(layout_for(torch_dtype(array.dtype), shape, contiguous_strides(shape)), array)
+    layout = layout_for(torch_dtype(array.dtype), shape, contiguous_strides(shape))
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return new_tensor(layout.on(device or 0), array)
+    if not device and type(array.sharding) is not SingleDeviceSharding:
+        placement = placement_from(array.sharding)
+        if placement is None or placement.sharding != array.sharding:
+            array = into_storage(array)
+            placement = (
+                placement_for(placement.mesh, placement.spec)
+                if placement
+                else placement_from(array.sharding)
+            )
+        if placement is not None:
+            return new_tensor(layout, array, placement)
+    index = ordinal_of_array(array) if device is None else device
+    return new_tensor(layout.on(index), moved_to(array, index))
 
 
 def on_device(tensor: torch.Tensor) -> bool:
     return not tensor.is_cpu and tensor.device.type == DEVICE_TYPE
-
-
-def require_first_device(device: torch.device | None) -> None:
-    if device is not None and device.index:
-        raise RuntimeError(
-            f"{device} is an invalid device ordinal: hitorch exposes one device, JAX's default. "
-            "Use 'jax' or 'jax:0'."
-        )
 
 
 def storage_buffer(storage: Any) -> Buffer:
@@ -120,7 +140,10 @@ def concrete_array(buffer: Buffer) -> jax.Array:
                 "another thread. Use the tensors that the compiled function returns."
             )
         if buffer.array is None:
-            buffer.array = host.upload(np.zeros(buffer.layout.shape, buffer.layout.struct.dtype))
+            layout = buffer.layout
+            # A view of one zero, so that the host never holds a sharded tensor whole.
+            zeros = np.broadcast_to(np.zeros((), layout.struct.dtype), layout.shape)
+            buffer.array = host.upload(zeros, layout.device, buffer.placement)
         return buffer.array
 
 

@@ -9,8 +9,10 @@ import torch
 from hitorch._compat.jax_runtime import backend_is_initialized
 from hitorch._device import host
 from hitorch._device.buffer import USAGE
+from hitorch._device.ordinals import CURRENT, require_ordinal
 from hitorch._device.random import DEFAULT_GENERATOR
-from hitorch._device.tensors import DEVICE_TYPE, require_first_device
+from hitorch._device.selection import select
+from hitorch._device.tensors import DEVICE_TYPE
 
 __all__ = [
     "current_device",
@@ -48,14 +50,17 @@ default_generators = (DEFAULT_GENERATOR,)
 _initialized = True
 
 
-def _check(device: _Device) -> None:
+def _index(device: _Device) -> int:
     # As for CUDA, None and a negative index mean the current device.
     if device is None or (isinstance(device, int) and device < 0):
-        return
+        return CURRENT.index
     device = torch.device(DEVICE_TYPE, device) if isinstance(device, int) else torch.device(device)
     if device.type != DEVICE_TYPE:
         raise ValueError(f"Expected a jax device, but got: {device}")
-    require_first_device(device)
+    if device.index is None:
+        return CURRENT.index
+    # Counting the devices would start JAX, and scripts choose one before `init_process_group`.
+    return require_ordinal(device.index) if is_initialized() else device.index
 
 
 def is_available() -> bool:
@@ -76,41 +81,45 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def device_count() -> int:
-    """The number of devices that tensors can name: one, which is JAX's default device."""
-    return 1
+    """The number of JAX's local devices. Asking starts JAX's backend."""
+    return jax.local_device_count()
 
 
 def current_device() -> int:
-    return 0
+    return CURRENT.index
 
 
 def set_device(device: _Device) -> None:
-    _check(device)
+    """Choose the device that "jax" without an index means in this thread."""
+    select(_index(device))
 
 
 class device:
     """Context manager that selects a device."""
 
     def __init__(self, device: _Device) -> None:
-        _check(device)
+        is_none = device is None or (isinstance(device, int) and device < 0)
+        self.idx = -1 if is_none else _index(device)
+        self.prev_idx = -1
 
     def __enter__(self) -> None:
-        return None
+        self.prev_idx = CURRENT.index
+        set_device(self.idx)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        return None
+        if self.idx >= 0:
+            select(self.prev_idx)
 
 
 def get_device_name(device: _Device = None) -> str:
-    _check(device)
-    return jax.local_devices()[0].device_kind
+    return jax.local_devices()[require_ordinal(_index(device))].device_kind
 
 
 def synchronize(device: _Device = None) -> None:
     """Wait for all work that the device has been given."""
-    _check(device)
+    _index(device)
     host.synchronize()
 
 
@@ -131,16 +140,17 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: _Device = None) -> torch.Tensor:
-    _check(device)
+    _index(device)
     return DEFAULT_GENERATOR.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
-    _check(device)
+    _index(device)
     DEFAULT_GENERATOR.set_state(new_state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
+    """One state, as all devices draw from one stream."""
     return [get_rng_state()]
 
 
@@ -150,36 +160,34 @@ def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
 
 
 def memory_allocated(device: _Device = None) -> int:
-    """Bytes in the storages of live tensors."""
-    _check(device)
-    return USAGE.current
+    """Bytes that live tensors hold on a device. Of a sharded one, that device's part counts."""
+    return USAGE[_index(device)].current
 
 
 def max_memory_allocated(device: _Device = None) -> int:
     """The peak of `memory_allocated`. An executable's temporary memory is not part of it."""
-    _check(device)
-    return USAGE.peak
+    return USAGE[_index(device)].peak
 
 
 def reset_peak_memory_stats(device: _Device = None) -> None:
-    _check(device)
-    USAGE.peak = USAGE.current
+    usage = USAGE[_index(device)]
+    usage.peak = usage.current
 
 
 def memory_stats(device: _Device = None) -> dict[str, Any]:
     """The two figures above under CUDA's names, and whatever XLA's allocator reports."""
-    _check(device)
-    from_xla = jax.local_devices()[0].memory_stats() if is_initialized() else None
+    index = _index(device)
+    from_xla = jax.local_devices()[index].memory_stats() if is_initialized() else None
     return {
-        "allocated_bytes.all.current": USAGE.current,
-        "allocated_bytes.all.peak": USAGE.peak,
+        "allocated_bytes.all.current": USAGE[index].current,
+        "allocated_bytes.all.peak": USAGE[index].peak,
         **(from_xla or {}),
     }
 
 
 def memory_reserved(device: _Device = None) -> int:
     """Bytes in XLA's pool. The CPU platform has none, and reports `memory_allocated`."""
-    return memory_stats(device).get("pool_bytes", USAGE.current)
+    return memory_stats(device).get("pool_bytes", memory_allocated(device))
 
 
 def empty_cache() -> None:

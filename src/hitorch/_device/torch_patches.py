@@ -11,9 +11,10 @@ from hitorch._compat.torch_engine import keep_backward_on_calling_thread
 from hitorch._device import torch_module
 from hitorch._device.dispatch import replace_kernel
 from hitorch._device.random import Generator
+from hitorch._device.resharding import run_backward
 from hitorch._device.safetensors_patch import patch_safetensors
 from hitorch._device.storage_methods import guard_storage_methods
-from hitorch._device.tensors import on_device
+from hitorch._device.tensors import buffer_of, on_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._ops.registry import aten
 
@@ -27,6 +28,12 @@ _ACCELERATOR_FUNCTIONS = (
     "reset_peak_memory_stats",
     "synchronize",
 )
+# To C++, the current device is always the first.
+_ACCELERATOR_SELECTORS = {
+    "current_device_index": torch_module.current_device,
+    "device_index": torch_module.device,
+    "set_device_index": torch_module.set_device,
+}
 
 
 def _format_on_host(format_values: Callable[..., str]) -> Callable[..., str]:
@@ -38,6 +45,10 @@ def _format_on_host(format_values: Callable[..., str]) -> Callable[..., str]:
             return format_values(tensor, indent)
         if ACTIVE.trace is not None:
             return f"<traced, shape {list(tensor.shape)}>"
+        placement = buffer_of(tensor).placement
+        if placement and placement.sharding.spec and not placement.sharding.is_fully_addressable:
+            # Fetching the values would wait for ever if only one process prints.
+            return f"<sharded across processes, shape {list(tensor.shape)}>"
         return format_values(tensor.cpu(), indent)
 
     return wrapper
@@ -64,7 +75,7 @@ def _refuse_dlpack_export() -> None:
 
 
 def patch_torch() -> None:
-    keep_backward_on_calling_thread()
+    keep_backward_on_calling_thread(run_backward)
     guard_storage_methods()
     patch_safetensors()
     wrap_value_formatter(_format_on_host)
@@ -73,3 +84,5 @@ def patch_torch() -> None:
     torch.Generator = Generator  # type: ignore[misc]
     for name in _ACCELERATOR_FUNCTIONS:
         setattr(torch.accelerator, name, getattr(torch_module, name))
+    for name, ours in _ACCELERATOR_SELECTORS.items():
+        setattr(torch.accelerator, name, ours)

@@ -47,10 +47,11 @@ def download_storage(buffer: Buffer) -> torch.UntypedStorage:
 
 def upload_storage(buffer: Buffer, storage: torch.UntypedStorage, layout: Layout) -> None:
     """Make `buffer` the bytes of a CPU storage that nothing else will use, as `layout`."""
+    placement = buffer.placement if layout.shape == buffer.layout.shape else None
     with unobserved():
-        array = host.upload(host.numpy_view(_laid_out(storage, layout)))
+        array = host.upload(host.numpy_view(_laid_out(storage, layout)), layout.device, placement)
     with WRITE_LOCK:
-        buffer.assign(layout, array)
+        buffer.assign(layout, array, placement)
 
 
 def to_cpu(tensor: torch.Tensor) -> torch.Tensor:

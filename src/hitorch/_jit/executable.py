@@ -1,6 +1,7 @@
 """Running one program: donating, checking, storing results and attaching their gradient."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -17,8 +18,9 @@ from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
 from hitorch._device.tracing import ACTIVE, ENDED
 from hitorch._errors import TraceError
+from hitorch._jit.arrangement import Arrangement
 from hitorch._jit.options import Options
-from hitorch._jit.placement import argument_storages, requested_shardings
+from hitorch._jit.placement import argument_storages
 from hitorch._ops.scope import lowering_scope
 
 
@@ -74,34 +76,27 @@ class Executable:
             return pure(written, read, host)
 
         run.__name__ = name
-        self._shardings, out_shardings = requested_shardings(program, state, args, options)
+        self.arrangement = Arrangement(program, state, args, options, name)
         self.jitted = jax.jit(
             run,
             donate_argnums=(0, 1),
             keep_unused=True,
-            out_shardings=Outputs(None, out_shardings, None, None),  # type: ignore[arg-type]
+            out_shardings=self.arrangement.out_shardings,
             compiler_options=options.compiler_options,
         )
-
-    def _place(self, state: CallState) -> None:
-        for number, sharding in self._shardings.items():
-            buffer = state.table.keys[number]
-            buffer.array = jax.device_put(concrete_array(buffer), sharding)
+        self._call = self.arrangement.around(self.jitted)
 
     def abstract_arguments(self, state: CallState) -> tuple[Any, ...]:
         """What `jitted` would be called with, as shapes and shardings."""
 
-        def struct(each: Any, buffer: Buffer) -> jax.ShapeDtypeStruct:
-            is_placed = buffer.array is not None and buffer.array.committed
-            sharding = self._shardings.get(
-                each.detail, buffer.array.sharding if is_placed else None
-            )
+        def struct(each: Any, buffer: Buffer, is_written: bool) -> jax.ShapeDtypeStruct:
+            sharding = self.arrangement.input_sharding(state, buffer, is_written)
             return jax.ShapeDtypeStruct(each.struct.shape, each.struct.dtype, sharding=sharding)
 
         program = self.program
         written, read = (
-            list(map(struct, inputs, buffers_of(inputs, state)))
-            for inputs in (program.written_inputs, program.read_inputs)
+            list(map(struct, inputs, buffers_of(inputs, state), itertools.repeat(is_written)))
+            for inputs, is_written in ((program.written_inputs, True), (program.read_inputs, False))
         )
         return written, *self._split(read), program.host_structs()
 
@@ -117,12 +112,12 @@ class Executable:
         written = buffers_of(program.written_inputs, state)
         consumed, kept = self._split(buffers_of(program.read_inputs, state))
         with WRITE_LOCK, jax.enable_x64(True), outside_jax_traces():
-            self._place(state)
+            self.arrangement.place(state, written)
             read = [buffer and concrete_array(buffer) for buffer in kept]
             donated = _take_for_donation([*written, *consumed])
             try:
                 arguments = donated[: len(written)], donated[len(written) :], read, host
-                outputs = self.jitted(*arguments)
+                outputs = self._call(*arguments)
             except BaseException:
                 for buffer, array in zip([*written, *consumed], donated, strict=True):
                     buffer.array = array
@@ -140,6 +135,7 @@ class Executable:
                 [state.table.tensors[n] for n in self._written_tensors]
             )
         tensors = program.make_tensors(state, outputs.new)
+        self.arrangement.label(tensors)
         if (gradients := program.effects.gradients) is not None:
             saved = [*outputs.residuals, *(read[n] for n in program.saved_reads)]
             results = [(tensors[n], n in self._aliases) for n in gradients.results]
@@ -151,7 +147,9 @@ class Executable:
                 tensors[n] = tensor
         return program.finish(state, host_values, tensors)
 
-    def backward(self, saved: list[Any], cotangents: Sequence[Any]) -> list[torch.Tensor | None]:
+    def backward(
+        self, saved: list[Any], cotangents: Sequence[Any], devices: Sequence[int]
+    ) -> list[torch.Tensor | None]:
         used = tuple(each is not None for each in cotangents)
         if used not in self._backwards:
             self._backwards[used] = jax.jit(
@@ -164,8 +162,9 @@ class Executable:
         )
         arrays = [concrete_array(buffer_of(each)) for each in dense]
         with lowering_scope(), outside_jax_traces():
-            grads = self._backwards[used](*saved, *arrays)
-        return [None if each is None else tensor_from_array(each) for each in grads]
+            grads = self._backwards[used](*map(self.arrangement.within_reach, [*saved, *arrays]))
+        pairs = zip(grads, devices, strict=False)
+        return [None if each is None else tensor_from_array(each, index) for each, index in pairs]
 
 
 class _CompiledFunction(torch.autograd.Function):
@@ -173,6 +172,7 @@ class _CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.executable, saved, results = call
         ctx.set_materialize_grads(False)
+        ctx.devices = [each.device.index for each in inputs]
         # The residuals hang on a saved tensor, so that autograd frees them when it frees that.
         carrier = torch.empty(0, device="cpu")
         carrier.untyped_storage().residuals = saved  # type: ignore[attr-defined]
@@ -190,4 +190,5 @@ class _CompiledFunction(torch.autograd.Function):
                 "(create_graph=True). Take both derivatives inside the compiled function."
             )
         (carrier,) = ctx.saved_tensors
-        return None, *ctx.executable.backward(carrier.untyped_storage().residuals, cotangents)
+        saved = carrier.untyped_storage().residuals
+        return None, *ctx.executable.backward(saved, cotangents, ctx.devices)

@@ -21,6 +21,7 @@ from hitorch._compat.torch_tracing import (
 from hitorch._device.dispatch import lowerings_version
 from hitorch._device.executables import BoundedCache
 from hitorch._device.host import Process
+from hitorch._device.ordinals import CURRENT
 from hitorch._device.tracing import ACTIVE
 from hitorch._errors import TraceError
 from hitorch._jit import explain
@@ -50,6 +51,7 @@ def _settings() -> tuple[tuple[str, Any], ...]:
         ("CPU autocast", torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")),
         ("the default dtype", torch.get_default_dtype()),
         ("the default device", default_device_override()),
+        ("the current device", CURRENT.index),
         ("the float32 matmul precision", float32_matmul_precision()),
         ("the count of registered lowerings", lowerings_version()),
     )

@@ -7,14 +7,20 @@ from typing import Any
 import jax
 import torch
 from jax.experimental.layout import Format
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Program
 from hitorch._boundary.recipes import Frame, NewTensor
 from hitorch._boundary.slots import sequence_of
 from hitorch._boundary.snapshot import Snapshot
-from hitorch._device.buffer import WRITE_LOCK
-from hitorch._device.tensors import DEVICE, buffer_of, concrete_array, on_device, view_of
+from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._device.buffer import WRITE_LOCK, Buffer
+from hitorch._device.meshes import Placement, placement_for, resharded
+from hitorch._device.ordinals import torch_device
+from hitorch._device.placements import placement_of
+from hitorch._device.resharding import placed_copy
+from hitorch._device.tensors import DEVICE_TYPE, buffer_of, concrete_array, on_device, view_of
 from hitorch._jit.options import Options
 
 
@@ -41,7 +47,45 @@ def _paired(option: str, prefix: Any, tree: Any) -> list[tuple[Any, Any]]:
         jax.tree.map(lambda *pair: pairs.append(pair), prefix, tree, is_leaf=lambda x: x is None)
     except ValueError as error:
         raise ValueError(f"{option} does not match the structure it describes: {error}") from None
-    return [pair for pair in pairs if pair[0] is not None]
+    return [(_resolved(option, where), value) for where, value in pairs if where is not None]
+
+
+def _resolved(option: str, where: Any) -> Any:
+    """A sharding or a `Format`, for any of the ways in which JAX lets one say where."""
+    if isinstance(where, PartitionSpec):
+        mesh = jax.sharding.get_mesh()
+        if mesh.empty:
+            raise ValueError(
+                f"{option} has {where}, but no mesh is set. Use NamedSharding(mesh, spec)."
+            )
+        return NamedSharding(mesh, where)
+    return SingleDeviceSharding(where) if isinstance(where, jax.Device) else where
+
+
+def placement_in(where: Any) -> Placement | None:
+    sharding = where.sharding if isinstance(where, Format) else where
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return placement_for(sharding.mesh, sharding.spec)
+
+
+def for_storage(where: Any) -> Any:
+    """A user's sharding or `Format`, as a buffer's array would have it."""
+    if (placement := placement_in(where)) is None:
+        return where
+    is_format = isinstance(where, Format)
+    return Format(where.layout, placement.sharding) if is_format else placement.sharding
+
+
+def move(buffer: Buffer, where: Any) -> None:
+    """Change the sharding or the layout of a storage in place."""
+    with WRITE_LOCK, jax.enable_x64(True), outside_jax_traces():
+        array, placement = concrete_array(buffer), placement_in(where)
+        if placement is not None:
+            array = resharded(array, placement.sharding)
+        if placement is None or (isinstance(where, Format) and where.layout != array.format.layout):
+            array = jax.device_put(array, for_storage(where))
+        buffer.assign(buffer.layout, array, placement)
 
 
 def _require_whole(option: str, is_whole: bool) -> None:
@@ -92,14 +136,27 @@ def requested_shardings(
             new = described.get(id(tensor))
             _require_whole("out_shardings", new is not None and new.is_new_storage)
             assert new is not None
-            outputs[new.storage] = _for_storage(sharding, new, effects.new_layouts[new.storage])
+            outputs[new.storage] = _for_whole(sharding, new, effects.new_layouts[new.storage])
     return inputs, outputs
 
 
-def _for_storage(sharding: Any, tensor: NewTensor, layout: Any) -> Any:
+def _for_whole(sharding: Any, tensor: NewTensor, layout: Any) -> Any:
     is_whole = (tensor.geometry.shape, tensor.geometry.strides) == (layout.shape, layout.strides)
     _require_whole("out_shardings", is_whole)
     return sharding
+
+
+def _device_in(where: Any, value: torch.Tensor) -> torch.device | str:
+    sharding = where.sharding if isinstance(where, Format) else where
+    if sharding is None:
+        return value.device if on_device(value) else DEVICE_TYPE
+    devices = jax.local_devices()
+    if len(sharding.device_set) > 1 or not sharding.device_set <= set(devices):
+        raise ValueError(
+            f"device_put cannot place a tensor as {sharding}. Give a NamedSharding or one of "
+            "jax.local_devices()."
+        )
+    return torch_device(devices.index(*sharding.device_set))
 
 
 def device_put(tree: Any, formats: Any) -> Any:
@@ -112,11 +169,14 @@ def device_put(tree: Any, formats: Any) -> Any:
     def put(where: Format | None, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        tensor = value.detach().to(DEVICE, copy=True)
-        if where is not None:
-            buffer = buffer_of(tensor)
-            with WRITE_LOCK, jax.enable_x64(True):
-                buffer.array = jax.device_put(concrete_array(buffer), where)
+        where = _resolved("formats", where)
+        if (placement := placement_in(where)) is not None:
+            tensor = placed_copy(value, placement)
+        else:
+            tensor = value.detach().to(_device_in(where, value), copy=True)
+        is_gathered = where is not None and placement is None and placement_of(tensor)
+        if is_gathered or (isinstance(where, Format) and where.layout is not None):
+            move(buffer_of(tensor), where)
         return tensor.requires_grad_(value.requires_grad)
 
     # Not `jax.tree.map`, to which a state dict and a plain dict loaded from a file do not match.

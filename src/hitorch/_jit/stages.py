@@ -22,7 +22,7 @@ class Lowered:
         self, function: Callable[..., Any], executable: Executable, state: CallState, call: Any
     ) -> None:
         self._function, self._call = function, call
-        program = executable.program
+        program, self._arrangement = executable.program, executable.arrangement
         self._buffers = [
             buffers_of(inputs, state) for inputs in (program.written_inputs, program.read_inputs)
         ]
@@ -52,6 +52,7 @@ class Lowered:
         written, consumed, kept, _ = compiled.input_formats[0]
         rest = iter(consumed)
         formats = [*written, *(next(rest, None) if each is None else each for each in kept)]
+        formats = list(map(self._arrangement.as_the_user_would, formats))
         buffers = [buffer for group in self._buffers for buffer in group]
         return Compiled(
             self._function, compiled, dict(zip(buffers, formats, strict=True)), self._call

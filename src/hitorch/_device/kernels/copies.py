@@ -7,11 +7,14 @@ import torch
 
 from hitorch._compat.torch_dispatch import unobserved
 from hitorch._device import host
-from hitorch._device.buffer import WRITE_LOCK
+from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.fallback import unsupported_layout
 from hitorch._device.inference import meta_like
 from hitorch._device.layout import layout_for
+from hitorch._device.meshes import resharded
+from hitorch._device.ordinals import moved_to, ordinal_of
+from hitorch._device.placements import fitted_to
 from hitorch._device.tensors import (
     DEVICE_TYPE,
     buffer_of,
@@ -19,7 +22,6 @@ from hitorch._device.tensors import (
     empty_tensor,
     new_tensor,
     on_device,
-    require_first_device,
     view_of,
 )
 from hitorch._device.tracing import ACTIVE
@@ -44,9 +46,41 @@ def _share_array(target: torch.Tensor, source: torch.Tensor) -> bool:
         return False
     if not view_of(target, buffer)[0].is_whole_array or (array := _whole_array(source)) is None:
         return False
+    origin = buffer_of(source)
     with WRITE_LOCK:
-        buffer.array = array
+        if buffer.placement is origin.placement and buffer.layout.device == origin.layout.device:
+            buffer.array = array
+        elif _is_unplaced(buffer) and origin.placement is not None:
+            buffer.assign(buffer.layout, array, origin.placement)
+        else:
+            buffer.array = fitted_to(buffer, array)
     return True
+
+
+def _is_unplaced(buffer: Buffer) -> bool:
+    """Operators fill what `empty` gave them, and that should end up where their operands are."""
+    return buffer.array is None and buffer.placement is None and not buffer.layout.device
+
+
+def _brought_to(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`source`, or a copy of it where one program can reach both tensors."""
+    buffer, origin = buffer_of(target), buffer_of(source)
+    here, there = buffer.placement, origin.placement
+    if ACTIVE.trace is not None:
+        return source
+    if buffer.layout.device == origin.layout.device:
+        if there is None or (here is not None and here.devices == there.devices):
+            return source
+        # A tensor on one device that is overwritten stays there, as in `load_state_dict`.
+        if here is None and (_is_unplaced(buffer) or not view_of(target, buffer)[0].covers_storage):
+            return source
+    with unobserved():
+        dense = clone(source, memory_format=torch.contiguous_format)
+    layout, array = buffer_of(dense).layout, concrete_array(buffer_of(dense))
+    if here is None:
+        return new_tensor(layout.on(buffer.layout.device), moved_to(array, buffer.layout.device))
+    placement = here if layout.shape == buffer.layout.shape else here.replicated
+    return new_tensor(layout.on(0), resharded(array, placement.sharding), placement)
 
 
 @kernel(aten.copy_.default)
@@ -65,6 +99,7 @@ def copy(self: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.T
         source = to_cpu(source)
     if on_device(source):
         done = _share_array(self, source)
+        source = source if done else _brought_to(self, source)
     else:
         source = source.cpu()
         done = copy_on_host(self, source)
@@ -87,16 +122,14 @@ def to_copy(
     if torch.nn.parameter.is_lazy(self):
         self = self.data  # the parameter of a lazy module refuses to tell its shape
     stays = device is None or device.type == DEVICE_TYPE
-    if stays and on_device(self):
-        require_first_device(device)
+    if stays and on_device(self) and (device is None or ordinal_of(device) == self.device.index):
         if dtype in (None, self.dtype):
             return clone(self, memory_format=memory_format)
         return lowered(aten._to_copy.default)(self, dtype=dtype, memory_format=memory_format)
     with unobserved():
         like = torch.empty_like(meta_like(self), dtype=dtype, memory_format=memory_format)
         if stays:
-            require_first_device(device)
-            target = empty_tensor(like.dtype, like.shape, like.stride())
+            target = empty_tensor(like.dtype, like.shape, like.stride(), ordinal_of(device))
         else:
             target = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
     return copy(target, self)
@@ -110,7 +143,8 @@ for _layout in ("", "_csr", "_csc", "_bsr", "_bsc"):
 @kernel(aten.clone.default)
 def clone(self: torch.Tensor, *, memory_format: torch.memory_format | None = None) -> torch.Tensor:
     if memory_format in (None, torch.preserve_format) and (array := _whole_array(self)) is not None:
-        return new_tensor(layout_for(self.dtype, tuple(self.shape), self.stride()), array)
+        buffer, layout = buffer_of(self), layout_for(self.dtype, tuple(self.shape), self.stride())
+        return new_tensor(layout.on(buffer.layout.device), array, buffer.placement)
     return lowered(aten.clone.default)(self, memory_format=memory_format)
 
 

@@ -8,7 +8,6 @@ from hitorch._compat.torch_dispatch import OpOverload, unobserved
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.kernels.masks import first_rows
 from hitorch._device.stepwise import stepwise_kernel
-from hitorch._device.tensors import DEVICE
 from hitorch._device.tracing import ACTIVE
 from hitorch._device.transfer import require_values
 from hitorch._ops.histograms import COUNT_INTEGERS
@@ -36,7 +35,7 @@ def _unique(
 ) -> Tensors:
     samples = _ask_cpu(op, x, *args)
     if not x.numel():
-        return tuple(each.to(DEVICE) for each in samples)
+        return tuple(each.to(x.device) for each in samples)
     require_values("torch.unique, whose result has a size that depends on the data,")
     flat = dim is None or not x.dim()
     rows = x.reshape(-1) if dim is None or flat else x.movedim(dim, 0)

@@ -9,7 +9,7 @@ from hitorch._compat.torch_dispatch import unobserved
 from hitorch._device.dispatch import kernel, lowered
 from hitorch._device.signature import mixed_devices
 from hitorch._device.stepwise import stepwise_kernel
-from hitorch._device.tensors import DEVICE, on_device
+from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._device.transfer import require_values
 from hitorch._ops.masks import ASSIGN_SELECTED, COUNT_SELECTED
@@ -28,7 +28,7 @@ def first_rows(padded: torch.Tensor, count: int) -> torch.Tensor:
         return padded
     with unobserved():
         if padded.nbytes <= _HOST_BYTES:
-            return padded.cpu()[:count].to(DEVICE)
+            return padded.cpu()[:count].to(padded.device)
         return padded[:count].clone()
 
 
@@ -116,7 +116,7 @@ def _padded_on_host(values: torch.Tensor, axis: int, size: int) -> torch.Tensor:
         shape[axis] = size
         padded = torch.zeros(shape, dtype=values.dtype, device="cpu")
         padded.narrow(axis, 0, values.shape[axis]).copy_(values.cpu())
-        return padded.to(DEVICE)
+        return padded.to(values.device)
 
 
 @stepwise_kernel(aten._index_put_impl_.default)

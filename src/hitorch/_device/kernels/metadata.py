@@ -8,8 +8,10 @@ import torch
 from hitorch._compat.torch_dispatch import cpu_kernel, unobserved
 from hitorch._device.dispatch import kernel
 from hitorch._device.layout import contiguous_strides, extent
+from hitorch._device.meshes import Placement
+from hitorch._device.ordinals import ordinal_of
 from hitorch._device.resize import grown_storage, settle_layout
-from hitorch._device.tensors import buffer_of, empty_tensor, on_device, require_first_device
+from hitorch._device.tensors import buffer_of, empty_tensor, on_device
 from hitorch._ops.registry import aten
 
 # These touch metadata only, so the CPU's kernels give PyTorch's own strides and errors.
@@ -26,7 +28,7 @@ for _op in (
 _set_storage = cpu_kernel(aten.set_.source_Storage_storage_offset)
 
 
-def _strides_for(size: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
+def strides_for(size: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
     if memory_format in (None, torch.contiguous_format) and min(size, default=0) >= 0:
         return contiguous_strides(size)
     with unobserved():
@@ -35,20 +37,20 @@ def _strides_for(size: Sequence[int], memory_format: torch.memory_format | None)
 
 @kernel(aten.empty.memory_format)
 def empty(size: Sequence[int], *, memory_format: Any = None, **options: Any) -> torch.Tensor:
-    return empty_strided(size, _strides_for(size, memory_format), **options)
+    return empty_strided(size, strides_for(size, memory_format), **options)
 
 
 @kernel(aten.empty_strided.default)
 def empty_strided(
     size: Sequence[int],
     stride: Sequence[int],
+    placement: Placement | None = None,
     *,
     dtype: torch.dtype | None = None,
     layout: torch.layout | None = None,
     device: torch.device | None = None,
     pin_memory: bool | None = None,
 ) -> torch.Tensor:
-    require_first_device(device)
     if pin_memory:
         raise RuntimeError("Only dense CPU tensors can be pinned. Leave out pin_memory.")
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
@@ -56,7 +58,8 @@ def empty_strided(
             f"empty_strided: sizes {size} and strides {stride} must be equally many and "
             "not negative."
         )
-    return empty_tensor(dtype or torch.get_default_dtype(), size, stride)
+    dtype = dtype or torch.get_default_dtype()
+    return empty_tensor(dtype, size, stride, ordinal_of(device), placement)
 
 
 @kernel(aten._efficientzerotensor.default)
@@ -107,14 +110,14 @@ def set_tensor(self: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 @kernel(aten.set_.default)
 def set_nothing(self: torch.Tensor) -> torch.Tensor:
-    return set_tensor(self, empty_tensor(self.dtype, (0,), (1,)))
+    return set_tensor(self, empty_tensor(self.dtype, (0,), (1,), self.device.index))
 
 
 @kernel(aten.resize_.default)
 def resize(self: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
     if tuple(size) == self.shape and memory_format is None:
         return self
-    strides = _strides_for(size, memory_format)
+    strides = strides_for(size, memory_format)
     return set_storage(self, self.untyped_storage(), int(self.storage_offset()), size, strides)
 
 

@@ -6,9 +6,9 @@ import torch
 
 from hitorch._compat.torch_dispatch import composite_kernel
 from hitorch._device.dispatch import kernel, lowered
+from hitorch._device.ordinals import ordinal_of
 from hitorch._device.out_forms import derive_out_form
 from hitorch._device.stepwise import stepwise_kernel
-from hitorch._device.tensors import require_first_device
 from hitorch._ops.factories import INTEGER_RANGE
 from hitorch._ops.registry import aten
 
@@ -18,8 +18,8 @@ from hitorch._ops.registry import aten
 def arange(start: Any, end: Any, step: Any = 1, **options: Any) -> torch.Tensor:
     """Decoding asks for new positions at every step. Those of one length share a plan."""
     is_plain = options.get("dtype") in (None, torch.int64) and not options.get("pin_memory")
+    is_plain = is_plain and not ordinal_of(options.get("device"))
     if is_plain and type(start) is type(end) is type(step) is int and step > 0 and start <= end:
-        require_first_device(options.get("device"))
         return lowered(INTEGER_RANGE)(start, step, len(range(start, end, step)))
     return lowered(aten.arange.start_step)(start, end, step, **options)
 

@@ -1,0 +1,1 @@
+"""Splitting tensors and modules over a mesh of devices."""
