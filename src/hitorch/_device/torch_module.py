@@ -1,5 +1,6 @@
 """`torch.jax`: the counterpart of `torch.cuda`."""
 
+import sys
 from types import TracebackType
 from typing import Any
 
@@ -82,6 +83,9 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def device_count() -> int:
     """The number of JAX's local devices. Asking starts JAX's backend."""
+    if sys._getframe(1).f_globals.get("__name__") == "torch.random":
+        # `fork_rng`, which CPU code calls too, wants the number of random streams.
+        return 1
     return jax.local_device_count()
 
 
