@@ -1,0 +1,38 @@
+"""Passing short messages between JAX's processes, through the coordinator's private client.
+
+JAX's public helpers do this with device collectives, which a background thread must not start,
+and which would wait for the step that is running.
+"""
+
+import collections
+import json
+from typing import Any
+
+import jax
+from jax._src import distributed
+
+_rounds: collections.Counter[str] = collections.Counter()
+
+
+def exchange(topic: str, value: Any, seconds: int) -> list[Any]:
+    """The JSON `value` of each process. All must call this equally often for each `topic`."""
+    if jax.process_count() == 1:
+        return [value]
+    client: Any = distributed.global_state.client
+    _rounds[topic] += 1
+    now, me = _rounds[topic], jax.process_index()
+    client.key_value_set(f"hitorch/{topic}/{now}/{me}", json.dumps(value))
+    values = []
+    for process in range(jax.process_count()):
+        try:
+            text = client.blocking_key_value_get(f"hitorch/{topic}/{now}/{process}", seconds * 1000)
+        except jax.errors.JaxRuntimeError as error:
+            raise TimeoutError(
+                f"Process {process} did not join {topic} within {seconds} seconds. Every process "
+                "has to make this call, and in the same order."
+            ) from error
+        values.append(json.loads(text))
+    if now > 1:
+        # Whoever has joined this round has read the one before.
+        client.key_value_delete(f"hitorch/{topic}/{now - 1}/{me}")
+    return values

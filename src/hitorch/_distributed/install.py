@@ -1,0 +1,22 @@
+"""Telling `torch.distributed` about the backend. Nothing starts until a group is made."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from hitorch._device.tensors import DEVICE_TYPE
+from hitorch._distributed.functional import register_functional_collectives
+
+
+def _create_group(options: Any, backend_options: Any) -> Any:
+    from hitorch._distributed.group import JaxProcessGroup
+
+    return JaxProcessGroup(options.store, options.group_rank, options.group_size, options.timeout)
+
+
+def install() -> None:
+    if dist.is_available():
+        dist.Backend.register_backend(
+            DEVICE_TYPE, _create_group, extended_api=True, devices=[DEVICE_TYPE, "cpu"]
+        )
+        register_functional_collectives()
