@@ -6,6 +6,7 @@ from hitorch import _compat, debug  # noqa: F401  (`_compat` refuses unsupported
 from hitorch._cuda.install import treat_cuda_as_jax
 from hitorch._custom import register_lowering
 from hitorch._device.install import install as _install
+from hitorch._distributed.install import install as _install_distributed
 from hitorch._errors import FallbackWarning, RecompilationWarning, TraceError, UnsupportedOperator
 from hitorch._generation import compile_generate
 from hitorch._jit.api import jit
@@ -49,3 +50,4 @@ def __getattr__(name: str) -> object:
 
 
 _install()
+_install_distributed()
