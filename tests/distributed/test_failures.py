@@ -75,6 +75,16 @@ def test_a_sharded_step_raises_when_a_peer_has_died(death):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("absence", ["os.kill(os.getpid(), signal.SIGSTOP)", "sys.exit(3)"])
+def test_a_sharded_step_does_not_wait_for_ever(absence):
+    program = f"{START}{SHARDED_STEP}if rank == 1: {absence}\ntotal(batch).item()"
+    with ranks("-c", program) as (survivor, absent):
+        survivor.communicate(timeout=150)
+        absent.kill()
+    assert survivor.returncode != 0
+
+
+@pytest.mark.full
 def test_starting_after_jax_is_refused_on_every_rank():
     program = START.replace("dist.init_", "os.environ['RANK'] == '1' and jax.devices()\ndist.init_")
     with ranks("-c", program) as processes:

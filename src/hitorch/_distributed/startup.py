@@ -90,7 +90,8 @@ def _start(store: Any, channel: Channel) -> None:
             return
         raise RuntimeError(
             f"init_process_group('jax') came too late on ranks {early}: JAX has already started "
-            "as a single process. Call it before anything uses the device or asks for devices."
+            "as a single process. Call it before anything uses the device or counts devices, as "
+            "its own device_id argument does."
         )
     address, bind_address = _coordinator(store, channel)
     seconds = math.ceil(channel.timeout.total_seconds())

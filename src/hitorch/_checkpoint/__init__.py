@@ -1,0 +1,1 @@
+"""Checkpoints: a JSON manifest of the state's structure, and its arrays in Orbax's format."""

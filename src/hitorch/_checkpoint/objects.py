@@ -1,0 +1,43 @@
+"""Taking an object apart. Only another one of its class can put it together again."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Parts(NamedTuple):
+    items: dict[Any, Any]
+    rebuild: Callable[[list[Any]], Any]
+    # What gives the parts their meaning, and so must be the same when they are loaded.
+    signature: str | None = None
+
+
+def _key(entry: Any) -> Any:
+    return next(
+        (getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n)), str(entry)
+    )
+
+
+def _dataclass_parts(value: Any) -> Parts:
+    items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    def rebuild(children: list[Any]) -> Any:
+        result = copy.copy(value)
+        for name, child in zip(items, children, strict=True):
+            object.__setattr__(result, name, child)
+        return result
+
+    return Parts(items, rebuild)
+
+
+def parts_of(value: Any) -> Parts | None:
+    """The parts of a JAX pytree node or a dataclass."""
+    children, structure = jax.tree.flatten_with_path(value, lambda each: each is not value)
+    if not children or children[0][1] is not value:
+        return Parts({_key(path[0]): child for path, child in children}, structure.unflatten)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _dataclass_parts(value)
+    return None

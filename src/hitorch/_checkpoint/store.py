@@ -1,0 +1,84 @@
+"""Named arrays, written and read by Orbax.
+
+This uses Orbax's handler without its `Checkpointer`, whose barriers leave the other processes
+waiting when one fails, and which has no place for checksums between writing and committing.
+"""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+try:
+    import orbax.checkpoint as ocp
+    from etils import epath
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "hitorch.checkpoint needs Orbax. Install it with: pip install 'hitorch[checkpoint]'"
+    ) from error
+
+_Result = TypeVar("_Result")
+
+_ARRAYS = "arrays"
+
+
+def _handler() -> Any:
+    handlers = ocp.type_handlers
+    registry = handlers.create_type_handler_registry(
+        (np.ndarray, handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        # Sharing the work among replicas would compile a slicing program for each shape.
+        (
+            jax.Array,
+            handlers.ArrayHandler(use_replica_parallel=False, enable_write_sharding_file=False),
+        ),
+    )
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+def _in_clean_thread(work: Callable[[], _Result]) -> _Result:
+    """Away from the caller's event loop, as a notebook has, and with 64-bit types as they are."""
+
+    def run() -> _Result:
+        with jax.enable_x64(True):
+            return work()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def start_writing(folder: Path, arrays: Mapping[str, Any]) -> list[Any]:
+    """Copy this process's parts of the arrays to the host, and return futures of their writing."""
+    if not arrays:
+        return []
+    (folder / _ARRAYS).mkdir(exist_ok=True)
+    path, args = epath.Path(folder / _ARRAYS), ocp.args.PyTreeSave(dict(arrays))
+    return _in_clean_thread(lambda: asyncio.run(_handler().async_save(path, args=args)))
+
+
+def finish_writing(folder: Path) -> None:
+    """In one process, after all have written: join their parts."""
+    if (folder / _ARRAYS).exists():
+        _in_clean_thread(lambda: _handler().finalize(epath.Path(folder / _ARRAYS)))
+
+
+def read(folder: Path, shardings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each device reads only its part. An array whose sharding is None comes as NumPy's."""
+    if not shardings:
+        return {}
+    requests = {
+        name: ocp.RestoreArgs(restore_type=np.ndarray)
+        if sharding is None
+        else ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
+        for name, sharding in shardings.items()
+    }
+    args = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), requests, partial_restore=True)
+    return _in_clean_thread(lambda: _handler().restore(epath.Path(folder / _ARRAYS), args=args))
+
+
+def own_file(folder: Path, process: int, index: int) -> Path:
+    """Orbax takes unsharded values from process 0 only, so others keep theirs as plain bytes."""
+    return folder / f"process_{process:d}" / f"{index:d}.bin"
