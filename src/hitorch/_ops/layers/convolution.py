@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
@@ -51,7 +52,9 @@ def _correlate(
     for axis, low in enumerate(before):
         present = (x.shape[2 + axis] - 1) * x_dilation[axis]
         reach = (window.shape[2 + axis] - 1) * window_dilation[axis]
-        padding.append((low, (shape[2 + axis] - 1) * stride[axis] + reach - present - low))
+        high = (shape[2 + axis] - 1) * stride[axis] + reach - present - low
+        # With symbolic sizes, what a stride leaves over is not cropped: JAX wants a number here.
+        padding.append((low, low if jax.export.is_symbolic_dim(high) else high))
     return lax.conv_general_dilated(
         x,
         window,

@@ -1,6 +1,7 @@
 """Where the windows of a pooling operator lie."""
 
 import numpy as np
+from jax.core import max_dim
 
 from hitorch._ops.layers.spatial import Ints
 
@@ -12,7 +13,7 @@ def window_padding(
     pads = [(0, 0)] * (len(shape) - len(window))
     for axis in range(-len(window), 0):
         reach = (pooled[axis] - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
-        pads.append((padding[axis], max(reach - shape[axis] - padding[axis], 0)))
+        pads.append((padding[axis], max_dim(reach - shape[axis] - padding[axis], 0)))
     return pads
 
 
