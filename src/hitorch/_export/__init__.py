@@ -1,0 +1,1 @@
+"""Turning a `torch.export.ExportedProgram` into JAX, StableHLO and files."""

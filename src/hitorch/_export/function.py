@@ -1,0 +1,271 @@
+"""A program as a pure JAX function."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.export import is_symbolic_dim
+
+from hitorch._dtypes import jax_dtype
+from hitorch._errors import UnsupportedOperator
+from hitorch._export import structure
+from hitorch._export.evaluation import Results, evaluate, sizes_of
+from hitorch._export.gradients import Static, with_backward
+from hitorch._export.graph import Graph
+from hitorch._export.interpreter import Purpose
+from hitorch._export.sizes import is_symbolic
+from hitorch._export.tensors import to_array, to_numpy
+from hitorch._ops.checks import check, collect_checks
+from hitorch._ops.promotion import cast, is_complex, is_inexact
+from hitorch._ops.scope import lowering_scope
+
+_NARROW = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+}
+
+
+def _overflow(name: str) -> str:
+    return (
+        f"{name} holds an integer that does not fit in 32 bits, and JAX is in 32-bit mode. "
+        "Use jax.enable_x64(True)."
+    )
+
+
+def state_arrays(graph: Graph) -> dict[str, jax.Array]:
+    def convert(name: str, tensor: torch.Tensor) -> jax.Array:
+        dtype = jax_dtype(tensor.dtype)
+        if jax.enable_x64.value or dtype not in _NARROW:
+            return to_array(tensor)
+        values = to_numpy(tensor)
+        narrow = values.astype(_NARROW[dtype])
+        if not is_inexact(dtype) and (narrow != values).any():
+            raise OverflowError(_overflow(name))
+        return jnp.asarray(narrow)
+
+    return {name: convert(name, tensor) for name, tensor in graph.state.items()}
+
+
+def _narrowed(x: jax.Array) -> jax.Array:
+    narrow = x.astype(_NARROW.get(x.dtype, x.dtype))
+    if narrow.dtype != x.dtype and not is_inexact(x.dtype):
+        check(narrow.astype(x.dtype) == x, OverflowError, _overflow("A result"))
+    return narrow
+
+
+def _spoiled(x: jax.Array, has_failed: jax.Array) -> jax.Array:
+    """For where nothing can raise. A product, so that a gradient is spoiled too."""
+    if is_complex(x.dtype):
+        return jax.lax.complex(_spoiled(x.real, has_failed), _spoiled(x.imag, has_failed))
+    if is_inexact(x.dtype):
+        return x * jnp.where(has_failed, np.nan, 1).astype(x.dtype)
+    lowest = False if x.dtype == np.bool_ else np.iinfo(x.dtype).min
+    return jnp.where(has_failed, np.array(lowest, x.dtype), x)
+
+
+def _require_array(value: Any, like: torch.Tensor, name: str) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(
+            f"{name} must be a JAX array, but is a {type(value).__name__}. Convert tensors with "
+            "hitorch.to_jax."
+        )
+    dtype = jax_dtype(like.dtype)
+    if value.dtype not in (dtype, _NARROW.get(dtype, dtype)):
+        raise TypeError(
+            f"The program was exported with {name} of dtype {dtype}, but got {value.dtype}. "
+            f"Convert it with .astype('{dtype}')."
+        )
+    return value
+
+
+def _key_data(key: Any) -> jax.Array:
+    """Two words for threefry, from a key of any kind."""
+    return jax.random.bits(key, (2,), np.uint32)
+
+
+class _Call(NamedTuple):
+    """What is known of a call before it runs."""
+
+    is_narrow: bool
+    # The dynamic integers among the inputs, with None for each array.
+    integers: tuple[Any, ...]
+    # Constants that `jax.jit` has made arrays of, with their paths.
+    constants: tuple[tuple[Any, str], ...]
+
+
+class JaxFunction:
+    """`fn(state, args, kwargs=None, *, key=None)`. See `hitorch.export.to_jax`."""
+
+    def __init__(self, graph: Graph, mutable: bool, mutable_args: bool) -> None:
+        if graph.state_updates and not mutable:
+            raise ValueError(
+                f"The program updates {list(graph.state_updates)}, and a JAX function can only "
+                "return new values. Pass mutable=True, or export the module in eval mode."
+            )
+        if graph.input_updates and not mutable_args:
+            names = [graph.inputs[position].name for position in graph.input_updates]
+            raise ValueError(
+                f"The program writes to its arguments {names}, and a JAX function can only return "
+                "new values. Pass mutable_args=True."
+            )
+        self._graph, self._mutable, self._mutable_args = graph, mutable, mutable_args
+        self._forward = jax.jit(self._values, static_argnums=0)
+        self._backward = jax.jit(self._gradients, static_argnums=(0, 1))
+        self.__name__ = "exported_program"
+
+    def __call__(
+        self,
+        state: Mapping[str, Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        key: Any = None,
+    ) -> Any:
+        graph, traced_constants = self._graph, []
+
+        def compare(constant: Any, value: Any, path: str) -> None:
+            if isinstance(value, jax.Array) and isinstance(constant, int | float):
+                traced_constants.append((constant, path, value))
+            else:
+                structure.require_constant(constant, value, path)
+
+        inputs = structure.flatten_call(graph.in_tree, args, kwargs, compare)
+        integers = tuple(map(self._integer, inputs, graph.inputs))
+        arrays = [
+            *self._state(state),
+            *(each for each, integer in zip(inputs, integers, strict=True) if integer is None),
+            *(value for _, _, value in traced_constants),
+            self._key(key),
+        ]
+        constants = tuple((constant, path) for constant, path, _ in traced_constants)
+        results = self._run(_Call(not jax.enable_x64.value, integers, constants), arrays)
+        returned = [structure.build(graph.out_tree, results.outputs)]
+        if self._mutable:
+            returned.append({**state, **results.state})
+        if self._mutable_args:
+            after = [results.inputs.get(n, each) for n, each in enumerate(inputs)]
+            returned.append(structure.build(graph.in_tree, after))
+        return tuple(returned) if len(returned) > 1 else returned[0]
+
+    def _integer(self, value: Any, expected: Any) -> Any:
+        if isinstance(expected.example, torch.Tensor):
+            _require_array(value, expected.example, expected.name)
+            return None
+        if not isinstance(value, int) and not is_symbolic_dim(value):
+            raise TypeError(
+                f"{expected.name} must be a Python int, as it may decide sizes, but is a "
+                f"{type(value).__name__}. Under jax.jit, close over it or make it static."
+            )
+        return value
+
+    def _state(self, state: Mapping[str, Any]) -> list[Any]:
+        expected = self._graph.state
+        if not isinstance(state, Mapping) or state.keys() != expected.keys():
+            given = set(state) if isinstance(state, Mapping) else set()
+            raise ValueError(
+                f"`state` lacks {sorted(expected.keys() - given)} and has no use for "
+                f"{sorted(given - expected.keys())}. Pass a dict like the one that to_jax returned."
+            )
+        for name, like in expected.items():
+            if _require_array(state[name], like, f"state[{name!r}]").shape != tuple(like.shape):
+                raise ValueError(
+                    f"state[{name!r}] must have shape {list(like.shape)}, but has "
+                    f"{list(state[name].shape)}."
+                )
+        return [state[name] for name in expected]
+
+    def _key(self, key: Any) -> Any:
+        if self._graph.random_operator is None:
+            return np.zeros(2, np.uint32)
+        if key is None:
+            raise ValueError(
+                f"The program draws random numbers, in {self._graph.random_operator}. Pass "
+                "key=jax.random.key(seed), or export the module in eval mode."
+            )
+        return _key_data(key)
+
+    def _run(self, call: _Call, arrays: Sequence[Any]) -> Results:
+        def forward(*arrays: Any) -> Any:
+            with lowering_scope():
+                return self._forward(call, *arrays)
+
+        def backward(arrays: Sequence[Any], wanted: tuple[int, ...], cotangents: Any) -> Any:
+            with lowering_scope():
+                return self._backward(call, wanted, arrays, cotangents)
+
+        # A NumPy array keeps its 64 bits on the way in.
+        with jax.enable_x64(True):
+            arrays = [jnp.asarray(each) for each in arrays]
+        results, code, failures = with_backward(forward, backward, arrays)
+        if code is None:
+            return results
+
+        def raise_error(index: int) -> None:
+            raise failures.value[index].exception()
+
+        has_failed = report_failure(code, raise_error) >= 0
+        if not isinstance(has_failed, jax.core.Tracer):
+            return results
+        return jax.tree.map(functools.partial(_spoiled, has_failed=has_failed), results)
+
+    def _evaluate(self, call: _Call, arrays: Sequence[Any], purpose: Purpose) -> Results:
+        graph, feed = self._graph, iter(arrays)
+        state = {k: cast(next(feed), jax_dtype(like.dtype)) for k, like in graph.state.items()}
+        inputs = [
+            cast(next(feed), jax_dtype(each.example.dtype)) if integer is None else integer
+            for each, integer in zip(graph.inputs, call.integers, strict=True)
+        ]
+        for constant, path in call.constants:
+            value = next(feed)
+            check(value == constant, ValueError, structure.constant_mismatch(constant, path))
+        key = jax.random.wrap_key_data(next(feed), impl="threefry2x32")
+        results = evaluate(graph, state, inputs, key, purpose)
+        return jax.tree.map(_narrowed, results) if call.is_narrow else results
+
+    def _values(self, call: _Call, *arrays: Any) -> Any:
+        purpose = Purpose(keeps_composites=not _has_symbols(call, arrays))
+        with collect_checks() as checks:
+            results = self._evaluate(call, arrays, purpose)
+        return results, checks.first_failure(), Static(tuple(checks.failures))
+
+    def _gradients(
+        self, call: _Call, wanted: tuple[int, ...], arrays: Sequence[Any], cotangents: Any
+    ) -> Any:
+        if self._graph.hidden_write:
+            raise UnsupportedOperator(
+                f"The program cannot be differentiated: {self._graph.hidden_write} writes to a "
+                "tensor that has a gradient, under no_grad or while that has a detached alias. "
+                "Use the out-of-place operator, or hitorch.extract_jax on the module."
+            )
+        if _has_symbols(call, arrays):
+            raise UnsupportedOperator(
+                "The gradient of an exported program needs sizes that are known, but these are "
+                "symbolic. Export the gradient for fixed sizes."
+            )
+        reached = [n for n, each in enumerate(cotangents) if each is not None]
+
+        def run(*variables: Any) -> list[Any]:
+            varied = dict(zip(wanted, variables, strict=True))
+            with collect_checks():
+                results = self._evaluate(
+                    call,
+                    [varied.get(n, each) for n, each in enumerate(arrays)],
+                    Purpose(is_gradient=True, keeps_composites=False),
+                )
+            return [jax.tree.leaves(results)[n] for n in reached]
+
+        return jax.vjp(run, *(arrays[n] for n in wanted))[1]([cotangents[n] for n in reached])
+
+
+def _has_symbols(call: _Call, arrays: Sequence[Any]) -> bool:
+    return any(is_symbolic(sizes_of(each)) for each in (*arrays, *call.integers))
+
+
+def report_failure(code: Any, raise_error: Any) -> Any:
+    if not isinstance(code, jax.core.Tracer) and int(code) >= 0:
+        raise_error(int(code))
+    return code

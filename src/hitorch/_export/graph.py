@@ -1,0 +1,200 @@
+"""An `ExportedProgram` as a functional graph of ATen operators, and what goes in and out of it."""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import GraphModule, Node
+
+from hitorch._compat.torch_dispatch import has_kernel
+from hitorch._compat.torch_export import guard_function, shape_env_of, with_own_graph
+from hitorch._device.dispatch import KERNELS
+from hitorch._device.tracing import tracing
+from hitorch._errors import UnsupportedOperator
+from hitorch._export import structure
+from hitorch._export.composites import BEGIN, operator_replacements
+from hitorch._export.grad_marks import GradMarks
+from hitorch._export.on_device import draws
+from hitorch._export.stand_ins import StandIns
+
+_STATE = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """A tensor or a dynamic integer among the arguments. `example` has torch's symbolic sizes."""
+
+    name: str
+    example: Any
+
+
+class Graph:
+    """`module` takes the state and the inputs. `inputs` and `outputs` leave constants out."""
+
+    def __init__(self, program: ExportedProgram, composites: Mapping[Any, Any] | None) -> None:
+        if not isinstance(program, ExportedProgram):
+            raise TypeError(
+                f"Expected a torch.export.ExportedProgram, but got {type(program).__name__}. "
+                "Make one with torch.export.export(module, example_args)."
+            )
+        for spec in program.graph_signature.input_specs:
+            if spec.kind not in (*_STATE, InputKind.USER_INPUT):
+                raise UnsupportedOperator(
+                    f"The program needs {spec.arg.name}, a {spec.kind.name.lower()}, and only "
+                    "tensors can be exported to JAX. Keep that state in buffers."
+                )
+        with tracing(None), torch.inference_mode(False):
+            recovered = _guards_of_loaded(program)
+            functional, self.hidden_write = _functional(program, composites)
+        self.module = functional.graph_module
+        self.state: dict[str, torch.Tensor] = {}
+        self.parameters: set[str] = set()
+        self.inputs: list[Input] = []
+        # For each placeholder: a name in `state`, a position in `inputs`, or None for a constant.
+        self.sources: list[str | int | None] = []
+        self._read_inputs(functional)
+        # Positions among the results of `module`.
+        self.outputs: list[int] = []
+        self.state_updates: dict[str, int] = {}
+        self.input_updates: dict[int, int] = {}
+        self._read_outputs(functional)
+
+        shape_env = shape_env_of([each.example for each in self.inputs])
+        self.guards: list[Any] = []
+        if shape_env is not None:
+            # A guard may name a symbol that has since been found to equal another.
+            guards = [*recovered, *(each.expr for each in shape_env.guards)]
+            self.guards = list(dict.fromkeys(map(shape_env.replace, guards)))
+        # Like torch, take a lower bound of 2 for the assumption that tracing makes of any size.
+        self.ranges = {
+            expr: (int(bounds.lower) if bounds.lower > 2 else 0, _finite(bounds.upper))
+            for expr, bounds in program.range_constraints.items()
+            if bounds.is_int and bounds.lower >= 0
+        }
+        nodes = [node for each in _modules(self.module) for node in each.graph.nodes]
+        self.random_operator = next((str(node.target) for node in nodes if draws(node)), None)
+        self.has_composites = any(node.target is BEGIN for node in nodes)
+
+    def _read_inputs(self, program: ExportedProgram) -> None:
+        stored = {**program.state_dict, **program.constants}
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        first_names: dict[Any, str] = {}
+        leaves: list[structure.Tree] = []
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            if spec.kind in _STATE:
+                tensor = stored[str(spec.target)]
+                name = first_names.setdefault(_identity(tensor), str(spec.target))
+                self.state[name] = tensor
+                if spec.kind is InputKind.PARAMETER:
+                    self.parameters.add(name)
+                self.sources.append(name)
+            elif isinstance(spec.arg, ConstantArgument):
+                leaves.append({"constant": spec.arg.value})
+                self.sources.append(None)
+            else:
+                leaves.append({"leaf": len(self.inputs)})
+                self.sources.append(len(self.inputs))
+                self.inputs.append(Input(node.name, node.meta["val"]))
+        self.in_tree = structure.describe(program.call_spec.in_spec, iter(leaves))
+
+    def _read_outputs(self, program: ExportedProgram) -> None:
+        signature = program.graph_signature
+        targets = [spec.target or spec.arg.name for spec in signature.input_specs]
+        sources = dict(zip(targets, self.sources, strict=True))
+        results: Any = self.module.graph.output_node().args[0]
+        self.output_examples: list[Any] = []
+        leaves: list[structure.Tree] = []
+        for position, (spec, node) in enumerate(zip(signature.output_specs, results, strict=True)):
+            if spec.kind is OutputKind.USER_OUTPUT and not isinstance(node, Node):
+                leaves.append({"constant": node})
+            elif spec.kind is OutputKind.USER_OUTPUT:
+                leaves.append({"leaf": len(self.outputs)})
+                self.outputs.append(position)
+                self.output_examples.append(node.meta["val"])
+            elif isinstance(source := sources.get(str(spec.target)), int):
+                self.input_updates[source] = position
+            elif source is not None:
+                self._refuse_shared_update(source)
+                self.state_updates[source] = position
+            else:
+                raise UnsupportedOperator(
+                    f"The program has a {spec.kind.name.lower()} among its results, which cannot "
+                    "be exported to JAX. Export a forward pass without side effects."
+                )
+        self.out_tree = structure.describe(program.call_spec.out_spec, iter(leaves))
+
+    def _refuse_shared_update(self, name: str) -> None:
+        storage = self.state[name].untyped_storage()
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        sharers = [
+            node.name
+            for node, source in zip(placeholders, self.sources, strict=True)
+            if isinstance(source, str)
+            and ((source == name and node.users) or source != name)
+            and self.state[source].untyped_storage() is storage
+        ]
+        if len(sharers) > 1:
+            raise UnsupportedOperator(
+                f"The program updates {name}, whose memory it knows as each of {sharers}. The "
+                "others would miss the update. Give each buffer its own memory with .clone()."
+            )
+
+
+def _finite(bound: Any) -> float:
+    return int(bound) if bound.is_Integer else math.inf
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise UnsupportedOperator(
+            "The program has a sparse, quantized or meta tensor among its weights. Export a module "
+            "whose weights are dense tensors with values."
+        )
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.untyped_storage(), tensor.is_conj(), tensor.is_neg(), *geometry
+
+
+def _modules(module: GraphModule) -> list[GraphModule]:
+    return [each for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def _functional(
+    program: ExportedProgram, composites: Mapping[Any, Any] | None
+) -> tuple[ExportedProgram, str | None]:
+    replacements = operator_replacements(composites)
+    program = with_own_graph(program)
+    kinds = [spec.kind for spec in program.graph_signature.input_specs]
+    has_gradient = [kind in (InputKind.PARAMETER, InputKind.USER_INPUT) for kind in kinds]
+    marks = GradMarks(program.graph_module, has_gradient)
+    for module in _modules(program.graph_module) if replacements else ():
+        for node in module.graph.nodes:
+            node.target = replacements.get(node.target, node.target)
+        module.recompile()
+    # What autograd would break up on the device, and no more: the rest may have lowerings.
+    table = {
+        op: fn
+        for op, fn in torch.export.default_decompositions().items()
+        if has_kernel(op, "CompositeImplicitAutograd") and op not in KERNELS
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # of torch's own use of its pytrees
+        return program.run_decompositions(table), marks.hidden_write
+
+
+def _guards_of_loaded(program: ExportedProgram) -> list[Any]:
+    """A program from `torch.export.load` has its guards as code only, so trace that again."""
+    specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    is_input = [spec.kind is InputKind.USER_INPUT for spec in specs]
+    examples = [node.meta["val"] for node in itertools.compress(nodes, is_input)]
+    shape_env = shape_env_of(examples)
+    if shape_env is None or (guard := guard_function(program)) is None:
+        return []
+    stand_ins = StandIns(examples)
+    guard(*stand_ins.values)
+    return stand_ins.guards()

@@ -1,0 +1,206 @@
+"""One call of an operator in a graph, by the first way that serves it."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from hitorch._compat.torch_dispatch import OpOverload, schema_of
+from hitorch._device.inference import call_by_name, leaves, map_leaves, numbers_to_tensors
+from hitorch._device.layout import is_dense
+from hitorch._device.plan import strongly_typed
+from hitorch._device.schemas import bind_arguments
+from hitorch._device.tensors import DEVICE
+from hitorch._dtypes import jax_dtype
+from hitorch._errors import UnsupportedOperator
+from hitorch._export import views
+from hitorch._export.numbers import is_dynamic
+from hitorch._export.sizes import Sizes, expression, is_symbolic, resized
+from hitorch._export.stand_ins import StandIns
+from hitorch._export.symbolic import attention_formula, call_array_function
+from hitorch._ops.promotion import cast
+from hitorch._ops.registry import aten
+
+AS_STRIDED = (
+    aten.as_strided.default,
+    aten.as_strided_copy.default,
+    aten.as_strided_scatter.default,
+)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> torch.Tensor:
+    """The functional form has no derivative."""
+    return target.clone().copy_(source)
+
+
+class Call:
+    """`values` are those of `sources`, the nodes among the arguments."""
+
+    def __init__(self, node: Node, look_up: Callable[[Node], Any]) -> None:
+        self.node = node
+        self.op: Any = node.target
+        self.sources = node.all_input_nodes
+        self.values = [look_up(each) for each in self.sources]
+
+    @property
+    def is_static(self) -> bool:
+        return not any(
+            is_symbolic(each.shape) if isinstance(each, jax.Array) else is_dynamic(each)
+            for each in leaves(self.values)
+        )
+
+    def _with(self, values: Sequence[Any]) -> Any:
+        found = dict(zip(self.sources, values, strict=True))
+
+        def replace(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [replace(each) for each in value]
+            if isinstance(value, dict):
+                return {name: replace(each) for name, each in value.items()}
+            return found[value] if isinstance(value, Node) else value
+
+        return replace([self.node.args, self.node.kwargs])
+
+    def arguments(self, values: Sequence[Any]) -> dict[str, Any]:
+        """By name. Every tensor is on the one device, wherever the program had it."""
+        arguments = bind_arguments(self.op, *self._with(values))
+        if "device" in arguments:
+            arguments["device"] = DEVICE
+            if "pin_memory" in arguments:
+                arguments["pin_memory"] = None
+            # The default dtype may have changed since the program was made.
+            result = self.node.meta.get("val")
+            if arguments.get("dtype", 0) is None and isinstance(result, torch.Tensor):
+                arguments["dtype"] = result.dtype
+        return arguments
+
+    @property
+    def arrays(self) -> list[jax.Array]:
+        return [each for each in self.values if isinstance(each, jax.Array)]
+
+    def torch_function(self, is_portable: bool) -> Callable[..., Any]:
+        """The call as a function of tensors in the place of `arrays`."""
+        op, numbers = self.op, [None if isinstance(x, jax.Array) else x for x in self.values]
+        is_tensor = [isinstance(each, jax.Array) for each in self.values]
+        fn = _copy if op is aten.copy.default else op
+        if is_portable and op is aten.scaled_dot_product_attention.default:
+            fn = attention_formula
+
+        def call(*tensors: torch.Tensor) -> Any:
+            feed = iter(tensors)
+            values = [next(feed) if is_tensor[n] else each for n, each in enumerate(numbers)]
+            if isinstance(op, OpOverload):
+                return call_by_name(fn, op, numbers_to_tensors(op, self.arguments(values), DEVICE))
+            args, kwargs = self._with(values)
+            return op(*args, **kwargs)
+
+        return call
+
+    def with_dtypes(self, results: Any) -> Any:
+        def convert(value: Any, like: Any) -> Any:
+            is_tensor = isinstance(value, jax.Array) and isinstance(like, torch.Tensor)
+            return strongly_typed(cast(value, jax_dtype(like.dtype))) if is_tensor else value
+
+        if isinstance(results, list | tuple) and isinstance(
+            self.node.meta.get("val"), list | tuple
+        ):
+            return list(map(convert, results, self.node.meta["val"]))
+        return convert(results, self.node.meta.get("val"))
+
+    def structs(self, sizes: Sizes) -> Any:
+        examples = self.node.meta.get("val")
+        return map_leaves(lambda like: None if like is None else sizes.struct(like), examples)
+
+    def by_array_function(self, sizes: Sizes, key: Any) -> Any:
+        out = self.structs(sizes)
+        if isinstance(out, jax.ShapeDtypeStruct) and 0 in out.shape:
+            return jnp.zeros(out.shape, out.dtype)
+        return self.fitted(call_array_function(self.op, self.arguments(self.values), out, key), out)
+
+    def fitted(self, results: Any, out: Any) -> Any:
+        """The results with the shapes that torch expects, where the graph reads them."""
+
+        def fit(value: Any, struct: Any) -> Any:
+            if struct is None:
+                return None
+            if 0 in struct.shape:
+                return jnp.zeros(struct.shape, struct.dtype)
+            return resized(strongly_typed(cast(value, struct.dtype)), struct.shape, str(self.op))
+
+        if not isinstance(out, list | tuple):
+            return None if out is None else fit(next(leaves(results)), out)
+        users = self.node.users
+        read = {each.args[1] for each in users if each.target is operator.getitem and each.users}
+        pairs = enumerate(zip(leaves(results), out, strict=True))
+        return [fit(*pair) if n in read else None for n, pair in pairs]
+
+    def traced(self, fn: Callable[..., Any], sizes: Sizes) -> tuple[GraphModule, Sizes]:
+        """`fn` in place of the operator, as a graph of `values`, and the sizes in that graph."""
+        stand_ins = StandIns([each.meta["val"] for each in self.sources])
+
+        def call(*values: Any) -> list[Any]:
+            arguments = numbers_to_tensors(self.op, self.arguments(values), DEVICE)
+            return list(leaves(call_by_name(fn, self.op, arguments)))
+
+        with stand_ins.mode, torch.no_grad():
+            module = make_fx(call, tracing_mode="symbolic")(*stand_ins.values)
+            if any(_mutates(each.target) for each in module.graph.nodes):
+                functional = torch.func.functionalize(module)
+                module = make_fx(functional, tracing_mode="symbolic")(*stand_ins.values)
+        module.graph.eliminate_dead_code()
+        if stand_ins.fixes_a_size():
+            raise UnsupportedOperator("it is written for sizes that are known")
+        for guard in stand_ins.guards():
+            sizes.assume(guard, f"{self.op} was exported for sizes with {guard}.")
+        return module, Sizes({new: sizes.values[old] for new, old in stand_ins.originals.items()})
+
+    def as_strided(self, sizes: Sizes, look_up: Callable[[Node], Any]) -> jax.Array:
+        """These address the memory behind a tensor, as it was laid out for the example inputs."""
+        arguments = self.arguments(self.values)
+        source, base = arguments.get("src"), storage_owner(self.node)
+        offset = arguments["storage_offset"]
+        if offset is None:
+            first: Any = self.node.args[0]
+            offset = sizes.evaluate(expression(first.meta["val"].storage_offset()))
+        positions = views.strided_positions(arguments["size"], arguments["stride"], offset)
+        strides = _examples(base.meta["val"].stride())
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        return views.strided(look_up(base), order, positions, source)
+
+
+def _mutates(op: Any) -> bool:
+    return isinstance(op, OpOverload) and schema_of(op).is_mutable
+
+
+def _examples(sizes: Sequence[Any]) -> list[int]:
+    return [each.node.hint if isinstance(each, torch.SymInt) else each for each in sizes]
+
+
+def _viewed(node: Node) -> Any:
+    """The node of which this one is a view."""
+    op: Any = node.target
+    if op is operator.getitem:
+        return _viewed(node.args[0])  # type: ignore[arg-type]
+    return node.args[0] if isinstance(op, OpOverload) and op.is_view else None
+
+
+def storage_owner(node: Node) -> Node:
+    """The tensor that fills the memory which an `as_strided` reads."""
+    base: Any = node.args[0]
+    dtype = base.meta["val"].dtype
+    while node.target is not aten.as_strided_scatter.default and _viewed(base) is not None:
+        if base.target is aten.alias.default and _viewed(base.args[0]) is None:
+            break  # which may be a `detach`
+        base = _viewed(base)
+    like = base.meta["val"]
+    fills = is_dense(_examples(like.shape), _examples(like.stride()))
+    if not fills or _examples([like.storage_offset()]) != [0] or like.dtype != dtype:
+        raise UnsupportedOperator(
+            "it reads the memory of a tensor that has gaps. Call .contiguous() on that first"
+        )
+    return base

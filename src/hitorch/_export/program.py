@@ -1,0 +1,176 @@
+"""A program in StableHLO with its weights, called on device tensors. It needs no torch.export."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._device.random import key_from_word, next_word
+from hitorch._device.tensors import buffer_of, on_device, tensor_from_array
+from hitorch._device.tracing import ACTIVE, tracing
+from hitorch._dtypes import torch_dtype
+from hitorch._export import structure
+from hitorch._export.tensors import to_array
+from hitorch._ops.checks import Failure, check
+from hitorch._ops.scope import lowering_scope
+
+# XLA counts a dynamic size in 32 bits. Saying so lets a lowering choose its index dtype.
+LARGEST_SIZE = 2**31 - 2
+# A file chooses among these, and cannot name anything else.
+_ERRORS: dict[str, type[Exception]] = {
+    each.__name__: each
+    for each in (IndexError, ValueError, ZeroDivisionError, torch.linalg.LinAlgError)
+}
+
+
+class StableHLOProgram:
+    """What `to_stablehlo` and `load` return. Call it as the module was called, on device tensors.
+
+    `exported` is a `jax.export.Exported`, `signature` describes its arguments and results, and
+    `state` maps the names of the weights to device tensors, which a call updates as the module
+    would have.
+    """
+
+    __module__ = "hitorch.export"
+
+    def __init__(
+        self,
+        exported: jax.export.Exported,
+        signature: Mapping[str, Any],
+        state: Mapping[str, Any],
+        with_composites: jax.export.Exported | None = None,
+    ) -> None:
+        self.exported, self.signature = exported, dict(signature)
+        self.with_composites = with_composites
+        with tracing(None):
+            self.state = {name: tensor_from_array(array) for name, array in state.items()}
+        self._state_types, self._input_types, _ = exported.in_tree.unflatten(exported.in_avals)[0]
+        self._failures = [
+            Failure(_ERRORS.get(each["error"], RuntimeError), each["message"])
+            for each in signature["failures"]
+        ]
+        self._compiled = jax.jit(lambda *arguments: _call(exported, *arguments))
+
+    @property
+    def platforms(self) -> tuple[str, ...]:
+        return self.exported.platforms
+
+    def mlir_module(self) -> str:
+        """The StableHLO as text."""
+        return (self.with_composites or self.exported).mlir_module()
+
+    def __repr__(self) -> str:
+        return f"StableHLOProgram({self._expected()}, platforms={self.platforms})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self.signature
+        values = structure.flatten_call(
+            signature["in_tree"], args, kwargs, structure.require_constant
+        )
+        inputs = list(map(_input, values, signature["inputs"], self._input_types))
+        written = [values[position] for position in signature["written_inputs"]]
+        self._require_writable(written, values)
+        if ACTIVE.trace is None:
+            with outside_jax_traces():
+                outputs, updates, new_inputs = self._run(inputs)
+        else:
+            outputs, updates, new_inputs = self._run(inputs)
+        targets = [*written, *(self.state[name] for name in updates)]
+        with torch.no_grad():
+            for target, array in zip(targets, [*new_inputs, *updates.values()], strict=True):
+                target.copy_(tensor_from_array(array))
+        results = [
+            tensor if each["kind"] == "tensor" else tensor.item()
+            for each, tensor in zip(
+                signature["outputs"], map(tensor_from_array, outputs), strict=True
+            )
+        ]
+        return structure.build(signature["out_tree"], results)
+
+    def state_arrays(self) -> dict[str, Any]:
+        """`state` as the first argument of `exported`."""
+        for name, like in self._state_types.items():
+            tensor = self.state.get(name)
+            if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (
+                like.shape,
+                torch_dtype(like.dtype),
+            ):
+                raise ValueError(f"state[{name!r}] must be a tensor like {like.str_short()}.")
+        return {name: to_array(self.state[name]) for name in self._state_types}
+
+    def _run(self, inputs: Sequence[Any]) -> tuple[Any, Any, Any]:
+        self._require_platform()
+        state = self.state_arrays()
+        with lowering_scope():
+            try:
+                self._compiled.eval_shape(state, inputs, np.zeros((), np.uint64))
+            except ValueError as error:
+                raise ValueError(
+                    f"The program was exported for ({self._expected()}), but got shapes "
+                    f"{[list(each.shape) for each in inputs]}. Pass other inputs, or export the "
+                    "program with other dynamic_shapes. A dynamic size is never 0."
+                ) from error
+            word = next_word(None) if self.signature["is_random"] else np.zeros((), np.uint64)
+            outputs, updates, new_inputs, status = self._compiled(state, inputs, word)
+            if ACTIVE.trace is not None:
+                for index, failure in enumerate(self._failures):
+                    check(status != index, *failure)
+            elif self._failures and (index := int(np.asarray(status))) >= 0:
+                raise self._failures[index].exception()
+        return outputs, updates, new_inputs
+
+    def _expected(self) -> str:
+        pairs = zip(self.signature["inputs"], self._input_types, strict=True)
+        inputs = [f"{each['name']}: {like.str_short()}" for each, like in pairs]
+        bounds = [each for each in self.signature["constraints"] if str(LARGEST_SIZE) not in each]
+        return ", ".join([*inputs, *bounds])
+
+    def _require_platform(self) -> None:
+        if (platform := jax.export.default_export_platform()) not in self.platforms:
+            raise RuntimeError(
+                f"The program was exported for {list(self.platforms)}, but JAX runs on "
+                f"{platform!r} here. Export it again with platforms=[..., {platform!r}]."
+            )
+
+    def _require_writable(self, written: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
+        """The program was traced with separate inputs, and no write may fail after another."""
+        tensors = [x for x in (*values, *self.state.values()) if isinstance(x, torch.Tensor)]
+        buffers = [buffer_of(each) for each in tensors if written and on_device(each)]
+        for each in written:
+            repeats = any(
+                size > 1 and not step for size, step in zip(each.shape, each.stride(), strict=True)
+            )
+            if repeats or buffers.count(buffer_of(each)) > 1:
+                raise ValueError(
+                    "The program writes to an argument that shares memory with itself or with "
+                    "another. Pass a .clone() of it."
+                )
+
+
+def _call(exported: jax.export.Exported, state: Any, inputs: Any, word: Any) -> Any:
+    return exported.call(state, inputs, jax.random.key_data(key_from_word(word)))
+
+
+def _input(value: Any, described: Mapping[str, Any], like: Any) -> Any:
+    name, dtype = described["name"], torch_dtype(like.dtype)
+    if described["kind"] == "number":
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{name} must be a positive int, but is {value!r}.")
+        return np.zeros((value, 0), bool)
+    if not isinstance(value, torch.Tensor) or value.dtype != dtype:
+        found = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
+        raise TypeError(f"The program was exported with {name} a {dtype} tensor, but got {found}.")
+    if not on_device(value):
+        raise RuntimeError(
+            f"The program runs on the jax device, but {name} is on {value.device}. Move it with "
+            ".to('jax')."
+        )
+    if value.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} requires a gradient, and a program in StableHLO has none. Detach it, or call "
+            "the program under torch.no_grad()."
+        )
+    return to_array(value)

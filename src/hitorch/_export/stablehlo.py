@@ -1,0 +1,95 @@
+"""Lowering a program to StableHLO through `jax.export`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hitorch._dtypes import jax_dtype
+from hitorch._errors import UnsupportedOperator
+from hitorch._export.control_flow import Enclosed
+from hitorch._export.evaluation import constraints_of, dynamic_symbols, evaluate, symbolic_inputs
+from hitorch._export.graph import Graph
+from hitorch._export.interpreter import Purpose
+from hitorch._export.program import StableHLOProgram
+from hitorch._export.tensors import to_array
+from hitorch._ops.scope import lowering_scope
+
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def _require_platforms(platforms: Any) -> tuple[str, ...] | None:
+    if platforms is None:
+        return None
+    names = (platforms,) if isinstance(platforms, str) else tuple(dict.fromkeys(platforms))
+    if not names or any(each not in PLATFORMS for each in names):
+        raise ValueError(f"`platforms` takes one or more of {PLATFORMS}, but got {platforms!r}.")
+    return names
+
+
+def _export(
+    graph: Graph, constraints: Sequence[str], platforms: Any, keeps_composites: bool
+) -> tuple[jax.export.Exported, Enclosed]:
+    purpose, enclosure = Purpose(is_portable=True, keeps_composites=keeps_composites), Enclosed()
+    specs = symbolic_inputs(graph, constraints)
+    is_tensor = [isinstance(each, jax.ShapeDtypeStruct) for each in specs]
+
+    def main(state: dict[str, Any], inputs: list[Any], key: jax.Array) -> Any:
+        values = [x if is_tensor[n] else x.shape[0] for n, x in enumerate(inputs)]
+        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        results, status = enclosure.run(evaluate, graph, state, values, key, purpose)
+        return results.outputs, results.state, list(results.inputs.values()), status
+
+    state = {
+        name: jax.ShapeDtypeStruct(tuple(like.shape), jax_dtype(like.dtype))
+        for name, like in graph.state.items()
+    }
+    # A symbol has to be the size of some input, so an integer travels as an empty array.
+    inputs = [
+        x if is_tensor[n] else jax.ShapeDtypeStruct((x, 0), bool) for n, x in enumerate(specs)
+    ]
+    export = jax.export.export(jax.jit(main), platforms=platforms)
+    with lowering_scope():
+        return export(state, inputs, jax.ShapeDtypeStruct((2,), np.uint32)), enclosure
+
+
+def _widest_export(graph: Graph, platforms: Any) -> tuple[list[str], jax.export.Exported, Enclosed]:
+    """torch traces as if sizes were at least 2, and accepts 1. So do we, where JAX can follow."""
+    symbols = dynamic_symbols(graph)
+    choices = [(), *((each,) for each in symbols), tuple(symbols)]
+    errors = []
+    for constraints in dict.fromkeys(tuple(constraints_of(graph, each)) for each in choices):
+        try:
+            # XLA cannot fill in the sizes of a composite, so a dynamic program runs without them.
+            return list(constraints), *_export(graph, constraints, platforms, not symbols)
+        except UnsupportedOperator as error:
+            errors.append(error)
+    raise errors[-1]
+
+
+def _kind(example: Any) -> str:
+    return "tensor" if isinstance(example, torch.Tensor) else "number"
+
+
+def lower(graph: Graph, platforms: Sequence[str] | None) -> StableHLOProgram:
+    platforms = _require_platforms(platforms)
+    constraints, exported, enclosure = _widest_export(graph, platforms)
+    with_composites = None
+    if constraints and graph.has_composites:
+        with_composites = _export(graph, constraints, platforms, keeps_composites=True)[0]
+    signature = {
+        "inputs": [{"name": each.name, "kind": _kind(each.example)} for each in graph.inputs],
+        "outputs": [{"kind": _kind(each)} for each in graph.output_examples],
+        "in_tree": graph.in_tree,
+        "out_tree": graph.out_tree,
+        "written_inputs": list(graph.input_updates),
+        "constraints": constraints,
+        "is_random": graph.random_operator is not None,
+        "failures": [
+            {"error": each.error.__name__, "message": each.message} for each in enclosure.failures
+        ],
+    }
+    state = {name: to_array(tensor) for name, tensor in graph.state.items()}
+    return StableHLOProgram(exported, signature, state, with_composites)
