@@ -1,5 +1,6 @@
 """`torch.jax`: the counterpart of `torch.cuda`."""
 
+import os
 import sys
 from types import TracebackType
 from typing import Any
@@ -32,6 +33,7 @@ __all__ = [
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "mem_get_info",
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
@@ -192,6 +194,13 @@ def memory_stats(device: _Device = None) -> dict[str, Any]:
 def memory_reserved(device: _Device = None) -> int:
     """Bytes in XLA's pool. The CPU platform has none, and reports `memory_allocated`."""
     return memory_stats(device).get("pool_bytes", memory_allocated(device))
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """Free and total bytes. XLA's CPU platform has the host's memory."""
+    stats = jax.local_devices()[require_ordinal(_index(device))].memory_stats() or {}
+    total = stats.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return total - stats.get("bytes_in_use", memory_allocated(device)), total
 
 
 def empty_cache() -> None:
