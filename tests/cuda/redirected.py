@@ -60,6 +60,14 @@ def test_moving_is_free_when_already_there():
         x.to("cuda:99")
 
 
+def test_second_device():
+    x = torch.ones(1, device="cuda:1")
+    assert x.device == x.cuda().device == ramp(1).cuda(1).device == torch.device("jax:1")
+    with torch.cuda.device_of(x):
+        assert torch.cuda.current_device() == ramp(1).cuda().device.index == 1
+    assert x.to("cuda:0").device == ramp(1).cuda().device == JAX
+
+
 def test_default_device():
     with torch.device("cuda"):
         assert torch.ones(1).device == torch.nn.Linear(1, 1).weight.device == JAX
@@ -349,8 +357,7 @@ def test_recurrent_layers_skip_cudnn():
 
 def test_data_parallel_splits_the_batch():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.BatchNorm1d(2))
-    devices = [f"cuda:{index % torch.cuda.device_count()}" for index in range(2)]
-    parallel = torch.nn.DataParallel(copy.deepcopy(model), devices).cuda()
+    parallel = torch.nn.DataParallel(copy.deepcopy(model), ["cuda:0", 1]).cuda()
     x = rand(6, 2)
     first = model(x[:3])
     state = copy.deepcopy(model.state_dict())
@@ -389,9 +396,9 @@ def test_hugging_face(tmp_path):
     model, ids = hf.LlamaForCausalLM(config).eval(), torch.tensor([[1, 5, 7]])
     model.save_pretrained(tmp_path)
     pytest.importorskip("accelerate")
-    for device_map in ("cuda", "auto"):
+    for device_map in ("auto", "cuda"):
         loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path, device_map=device_map)
-        assert loaded.device == JAX
+        assert loaded.device.type == "jax"
     batch = hf.BatchEncoding({"input_ids": ids}).to("cuda")
     with torch.no_grad():
         assert_same(hitorch.jit(loaded)(**batch).logits, model(ids).logits)

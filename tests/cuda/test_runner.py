@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -99,20 +100,48 @@ def test_bad_command_lines(arguments, status, message, tmp_path):
     assert message in result.stderr and "Traceback" not in result.stderr
 
 
+NCCL_PROGRAM = """
+    import os, sys
+    import torch, torch.distributed as dist
+
+    def work(rank, /, **where):
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl", device_id=torch.device("cuda", rank), **where)
+        model = torch.nn.Linear(1, 1, bias=False).to(rank)
+        model = torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=rank)
+        model(torch.full((1, 1), rank + 1.0, device=f"cuda:{rank}")).sum().backward()
+        total = torch.ones(1).cuda()
+        dist.all_reduce(total)
+        dist.barrier(device_ids=[rank])
+        os.write(1, f"[{model.module.weight.grad.item()} {total.item()}]".encode())
+        dist.destroy_process_group()
+
+    def spawned(rank):
+        work(rank, rank=rank, world_size=2)
+
+    if __name__ == "__main__" and "LOCAL_RANK" in os.environ:
+        assert torch.cuda.device_count() == 2
+        work(int(os.environ["LOCAL_RANK"]))
+    elif __name__ == "__main__":
+        torch.multiprocessing.spawn(spawned, nprocs=2)
+"""
+TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint"
+
+
 @pytest.mark.full
-def test_spawned_processes_are_redirected_too(tmp_path):
-    program = """
-        import torch
-
-        def work(rank):
-            print(torch.ones(1, device="cuda").device)
-
-        if __name__ == "__main__":
-            torch.multiprocessing.spawn(work)
-    """
-    (tmp_path / "spawner.py").write_text(textwrap.dedent(program))
-    result = python("-m", "hitorch", "spawner.py", cwd=tmp_path)
-    assert result.stdout == "jax:0\n", result.stderr
+@pytest.mark.parametrize(
+    "launcher",
+    [[], [*TORCHRUN.split(), "127.0.0.1:0", "--local-addr", "127.0.0.1"]],
+    ids=["spawn", "torchrun"],
+)
+def test_a_script_with_one_process_for_each_gpu(launcher, tmp_path):
+    (tmp_path / "ddp.py").write_text(textwrap.dedent(NCCL_PROGRAM))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    on_loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    result = python(*launcher, "-m", "hitorch", "ddp.py", cwd=tmp_path, **on_loopback)
+    assert result.stdout.count("[1.5 2.0]") == 2, result.stdout + result.stderr
 
 
 def test_info():

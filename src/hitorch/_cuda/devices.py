@@ -5,10 +5,12 @@ to one thread, is off during `backward()`, and slows every operator.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from hitorch._compat.torch_cuda import (
     DefaultDeviceMode,
@@ -26,14 +28,30 @@ def _is_redirecting() -> bool:
     return any(condition() for condition in _conditions)
 
 
+def processes_on_host() -> int:
+    """How many torchrun started."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _has_one_device_of_many() -> bool:
+    """CUDA numbers the devices of a host, and JAX those of a process, whose own comes first."""
+    in_group = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return in_group or processes_on_host() > 1
+
+
 def redirected(device: Any) -> Any:
     """The jax device for a CUDA device, and anything else unchanged."""
     if isinstance(device, str):
         kind, colon, index = device.partition(":")
         if kind in ("cuda", DEVICE_TYPE) and _is_redirecting():
-            return DEVICE_TYPE + colon + index
-    elif isinstance(device, torch.device) and device.type == "cuda" and _is_redirecting():
-        return torch.device(DEVICE_TYPE, device.index)
+            return DEVICE_TYPE + colon + (str(redirected(int(index))) if index.isdigit() else index)
+    elif isinstance(device, torch.device):
+        if (device.type == "cuda" or (device.index and device.type == DEVICE_TYPE)) and (
+            _is_redirecting()
+        ):
+            return torch.device(DEVICE_TYPE, redirected(device.index))
+    elif type(device) is int and device > 0 and _has_one_device_of_many() and _is_redirecting():
+        return 0
     return device
 
 

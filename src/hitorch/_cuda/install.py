@@ -1,15 +1,14 @@
 """Turning the redirection on, in this process and in those that it spawns."""
 
-import multiprocessing.spawn
 import os
 import threading
-from typing import Any
 
 from hitorch._cuda import features
 from hitorch._cuda.callers import answer_scripts_as_cuda
 from hitorch._cuda.data_parallel import redirect_data_parallel
 from hitorch._cuda.devices import redirect_devices_while
 from hitorch._cuda.namespace import replace_cuda_namespace
+from hitorch._cuda.processes import call_in_spawned_processes, redirect_process_groups
 from hitorch._cuda.tensor_types import accept_tensor_types
 
 _lock = threading.Lock()
@@ -35,21 +34,7 @@ def treat_cuda_as_jax() -> None:
         features.redirect_loading()
         features.redirect_compiler()
         redirect_data_parallel()
-        _follow_into_spawned_processes()
+        redirect_process_groups()
+        call_in_spawned_processes(treat_cuda_as_jax)
         # transformers would download CUDA kernels for a model that it loads onto "cuda".
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
-
-
-class _InstallOnArrival:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return treat_cuda_as_jax, ()
-
-
-def _follow_into_spawned_processes() -> None:
-    """A child unpickles this data before it imports the script, and ignores unknown keys."""
-    original = multiprocessing.spawn.get_preparation_data
-
-    def get_preparation_data(name: str) -> dict[str, Any]:
-        return {**original(name), "hitorch": _InstallOnArrival()}
-
-    multiprocessing.spawn.get_preparation_data = get_preparation_data

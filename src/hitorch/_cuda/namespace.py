@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -11,7 +10,7 @@ import torch
 
 from hitorch._compat.torch_cuda import cuda_modules, replace_cuda_initialization
 from hitorch._cuda import callers, streams
-from hitorch._cuda.devices import redirected
+from hitorch._cuda.devices import processes_on_host, redirected
 from hitorch._cuda.tensor_types import TENSOR_TYPES
 from hitorch._device import torch_module
 from hitorch._device.tensors import on_device
@@ -21,10 +20,12 @@ from hitorch._errors import UnsupportedOperator
 _CAPABILITY = (8, 0)
 
 _SHARED_WITH_JAX = """
-    current_device device_count get_device_name get_rng_state get_rng_state_all initial_seed
-    is_bf16_supported manual_seed manual_seed_all max_memory_allocated memory_allocated
-    memory_reserved memory_stats reset_peak_memory_stats seed seed_all set_device set_rng_state
-    set_rng_state_all synchronize empty_cache
+    current_device device_count empty_cache get_rng_state_all initial_seed is_bf16_supported
+    manual_seed manual_seed_all seed seed_all set_rng_state_all
+"""
+_SHARED_WITH_DEVICE_ARGUMENT = """
+    get_device_name get_rng_state max_memory_allocated mem_get_info memory_allocated
+    memory_reserved memory_stats reset_peak_memory_stats set_device set_rng_state synchronize
 """
 _ACCELERATOR_FUNCTIONS = """
     get_memory_info max_memory_allocated memory_allocated memory_reserved memory_stats
@@ -104,15 +105,9 @@ class DeviceProperties:
     multi_processor_count: int = 1
 
 
-def _mem_get_info(device: Any = None) -> tuple[int, int]:
-    """Free and total bytes. XLA's CPU platform has the host's memory."""
-    stats = torch_module.memory_stats(device)
-    total = stats.get("bytes_limit") or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return total - stats.get("bytes_in_use", stats["allocated_bytes.all.current"]), total
-
-
 def _get_device_properties(device: Any = None) -> DeviceProperties:
-    return DeviceProperties(torch_module.get_device_name(device), _mem_get_info(device)[1])
+    _, total_memory = torch_module.mem_get_info(device)
+    return DeviceProperties(torch_module.get_device_name(device), total_memory)
 
 
 def _max_memory_reserved(device: Any = None) -> int:
@@ -126,18 +121,18 @@ def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 def _replacements() -> dict[str, Any]:
     with_device: dict[str, Callable[..., Any]] = {
-        **{name: getattr(torch_module, name) for name in _SHARED_WITH_JAX.split()},
+        **{name: getattr(torch_module, name) for name in _SHARED_WITH_DEVICE_ARGUMENT.split()},
         "get_device_capability": lambda device=None: _CAPABILITY,
         "get_device_properties": _get_device_properties,
         "max_memory_cached": _max_memory_reserved,
         "max_memory_reserved": _max_memory_reserved,
-        "mem_get_info": _mem_get_info,
         "memory_cached": torch_module.memory_reserved,
         "memory_summary": _memory_summary,
         "reset_max_memory_allocated": torch_module.reset_peak_memory_stats,
         "reset_max_memory_cached": torch_module.reset_peak_memory_stats,
     }
     return {
+        **{name: getattr(torch_module, name) for name in _SHARED_WITH_JAX.split()},
         **{name: _with_redirected_device(fn) for name, fn in with_device.items()},
         **dict.fromkeys(_WITHOUT_EFFECT.split(), _do_nothing),
         **{name: _refusal(name, why) for names, why in _REFUSED.items() for name in names.split()},
@@ -157,9 +152,11 @@ def _replacements() -> dict[str, Any]:
 
 def replace_cuda_namespace() -> None:
     replacements = _replacements()
+    if processes_on_host() > 1:
+        # Scripts check for one device a process, and asking JAX would start it too early.
+        replacements["device_count"] = processes_on_host
     for module in cuda_modules():
         vars(module).update({k: v for k, v in replacements.items() if k in vars(module)})
-    torch.accelerator.get_memory_info = _mem_get_info
     for name in _ACCELERATOR_FUNCTIONS.split():
         setattr(torch.accelerator, name, _with_redirected_device(getattr(torch.accelerator, name)))
     replace_cuda_initialization(_refuse_initialization)
