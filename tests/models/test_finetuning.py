@@ -200,6 +200,13 @@ def walk_through(base, data, folder, lr):
     merged = reloaded.merge_and_unload()
     assert_same(logits_of(merged, data), expected, **TOLERANCE)
 
+    inputs = {name: column for name, column in data.items() if name != "labels"}
+    sizes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+    program = torch.export.export(merged, (), batch_on("jax", data=inputs), dynamic_shapes=sizes)
+    hitorch.export.save(program, folder / "classifier.hitorch")
+    served = hitorch.export.load(folder / "classifier.hitorch")
+    assert_same(served(**batch_on("jax", slice(3), inputs))["logits"], expected[:3], **TOLERANCE)
+
 
 def test_lora_from_training_to_export(tmp_path):
     walk_through(classifier(), DATA, tmp_path, lr=1e-2)
