@@ -180,3 +180,13 @@ def test_checkpointing_repeats_its_dropout(reentrant):
         return results
 
     assert_compiles_like_eager(program)
+
+
+def test_an_unused_result_passes_no_nan_through_a_product_with_few_rows():
+    def program(device, jit):
+        x = rand(4, 128).to(device).requires_grad_()
+        weight = torch.full((128, 3), torch.inf).to(device)
+        jit(lambda x: (x * 2, x @ weight))(x)[0].sum().backward()
+        return x.grad
+
+    assert_compiles_like_cpu(program)

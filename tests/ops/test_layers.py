@@ -235,3 +235,22 @@ def test_multilabel_margin_loss_of_one_row_is_a_scalar():
 def test_evaluation_without_statistics_raises_where_the_cpu_crashes():
     with pytest.raises(RuntimeError, match="running statistics"):
         torch.native_batch_norm(rand(2, 2).to("jax"), None, None, None, None, False, 0.1, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn, shape, window, options",
+    [
+        (F.conv1d, (2, 3, 9), (4,), {"stride": 2, "padding": 3}),
+        (F.conv2d, (2, 3, 7, 6), (3, 2), {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}),
+        (F.conv2d, (1, 3, 8, 8), (1, 1), {"stride": 3}),
+        (F.conv3d, (2, 3, 4, 3, 5), (2, 3, 2), {"stride": (1, 2, 2), "padding": 1}),
+    ],
+)
+def test_convolutions_with_more_channels_than_positions(fn, shape, window, options):
+    x, weight, bias = rand(*shape), rand(32, 3, *window, seed=1), rand(32, seed=2)
+    assert_matches_cpu(lambda device: fn(*(t.to(device) for t in (x, weight, bias)), **options))
+
+
+def test_max_pooling_gives_the_first_of_two_zeros():
+    x = torch.tensor([[[-1.0, -0.0, -1.0, 0.0], [0.0, -1.0, -0.0, -1.0]]])
+    assert_matches_cpu(lambda device: F.max_pool2d(x.to(device), 2).signbit())

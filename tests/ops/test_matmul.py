@@ -71,3 +71,16 @@ def test_new_factors_compile_nothing():
     with count_compilations() as compiled:
         torch.addmm(x, x, x, beta=0.75, alpha=3.0)
     assert not compiled
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("flips", [(False, True), (True, False), (True, True)])
+def test_products_of_transposed_matrices(rows, flips):
+    def program(device):
+        x, y = (
+            rand(*shape[::-1]).to(device).T if flip else rand(*shape).to(device)
+            for shape, flip in zip([(rows, 7), (7, 130)], flips, strict=True)
+        )
+        return x @ y, torch.addmm(y[0], x, y), torch.mv(y.T, x[0]), torch.addmv(y[0], y.T, x[0])
+
+    assert_matches_cpu(program)

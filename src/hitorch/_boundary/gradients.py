@@ -6,6 +6,7 @@ Functions count. The graph is then cut in two, and the forward part returns what
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -136,8 +137,13 @@ def residuals_of(graph: Graph, gradients: Gradients) -> list[Any]:
 
 def known_zeros(graph: Graph, zeros: Sequence[Any]) -> list[Any]:
     """Products with the cotangents of unused results. Computing one might give 0 * inf."""
-    zero, products = set(zeros), []
-    for equation in graph.equations:
+    return _follow_zeros(graph.equations, set(zeros))
+
+
+def _follow_zeros(equations: Sequence[Any], zero: set[Any]) -> list[Any]:
+    """Adds to `zero` the variables that are zero, and returns those that may be products."""
+    products = []
+    for equation in equations:
         is_zero = [is_variable(each) and each in zero for each in equation.invars]
         name = equation.primitive.name
         if (name in _PRODUCTS and any(is_zero)) or (name == "div" and is_zero[0]):
@@ -145,4 +151,18 @@ def known_zeros(graph: Graph, zeros: Sequence[Any]) -> list[Any]:
             zero.update(equation.outvars)
         elif name in _KEEP_ZERO and all(is_zero):
             zero.update(equation.outvars)
+        elif name == "cond" and any(is_zero[1:]):
+            # The forms of one operator for several platforms. They agree, so one's word will do.
+            found = [_zero_results(each.jaxpr, is_zero[1:]) for each in equation.params["branches"]]
+            agree = all if equation.params.get("branches_platforms") is None else any
+            results = zip(equation.outvars, *found, strict=True)
+            outputs = [var for var, *votes in results if agree(votes)]
+            products += outputs
+            zero.update(outputs)
     return products
+
+
+def _zero_results(jaxpr: Any, is_zero: Sequence[bool]) -> list[bool]:
+    zero = set(itertools.compress(jaxpr.invars, is_zero))
+    _follow_zeros(jaxpr.eqns, zero)
+    return [is_variable(each) and each in zero for each in jaxpr.outvars]

@@ -14,3 +14,8 @@ def reduced_axes(dim: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     if not dims or ndim == 0:
         return tuple(range(ndim))
     return tuple(sorted(each % ndim for each in dims))
+
+
+def are_known(*sizes: object) -> bool:
+    """Whether sizes can be compared. Those of an exported program may be symbols."""
+    return all(isinstance(size, int) for size in sizes)

@@ -1,20 +1,48 @@
 """Matrix products. 16-bit floats accumulate in float32 and round once."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import torch
-from jax import Array, ShapeDtypeStruct
+from jax import Array, ShapeDtypeStruct, lax
 
+from hitorch._ops.dims import are_known
 from hitorch._ops.promotion import cast, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
 
 _NOT_MULTIPLIED = (torch.bool, torch.uint16, torch.uint32, torch.uint64)
+# Up to this many rows, rearranging a large matrix costs about as much as multiplying by it.
+_FEW_ROWS, _MANY_COLUMNS = 64, 128
 
 
 def product(x: Array, y: Array) -> Array:
     return jnp.matmul(x, y, preferred_element_type=math_dtype(x.dtype))
+
+
+def _contract(x: Array, y: Array, x_axis: int, y_axis: int) -> Array:
+    axes = ([x_axis], [y_axis]), ([], [])
+    return lax.dot_general(x, y, axes, preferred_element_type=math_dtype(x.dtype))
+
+
+def _matrix_product(x: Array, y: Array, *, flipped: Sequence[bool]) -> Array:
+    """Hands XLA each matrix as it is stored. The CPU backend would else transpose it on the fly."""
+    *_, x_is_flipped, y_is_flipped = False, False, *flipped
+    x, x_axis = (x.T, 0) if x_is_flipped else (x, 1)
+    y, y_axis = (y.T, 1) if y_is_flipped else (y, 0)
+    as_given = functools.partial(_contract, x_axis=x_axis, y_axis=y_axis)
+    if not y_is_flipped or x_is_flipped:
+        return as_given(x, y)
+    rows, columns = x.shape[0], y.shape[0]
+    if not (are_known(rows, columns) and 1 < rows <= _FEW_ROWS and columns >= _MANY_COLUMNS):
+        return as_given(x, y)
+
+    def swapped(x: Array, y: Array) -> Array:
+        # The CPU's kernel packs its right operand, and the barrier keeps XLA from swapping back.
+        return lax.optimization_barrier(_contract(y, x, 1, 1)).T
+
+    return lax.platform_dependent(x, y, cpu=swapped, default=as_given)
 
 
 def _summed_product(x: Array, y: Array) -> Array:
@@ -50,9 +78,11 @@ def _checking_dtypes(op: Any) -> Callable[..., Any]:
     return meta
 
 
-def _with_bias(multiply: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    def add_product(bias: Array, x: Array, y: Array, *, beta: Any, alpha: Any) -> Array:
-        term = multiply(x, y)
+def _with_bias(multiply: Callable[..., Array]) -> Callable[..., Array]:
+    def add_product(
+        bias: Array, x: Array, y: Array, *, beta: Any, alpha: Any, flipped: Sequence[bool]
+    ) -> Array:
+        term = multiply(x, y, flipped=flipped) if multiply is _matrix_product else multiply(x, y)
         # As in BLAS, an `alpha` of zero leaves the matrices unread.
         return _add_scaled(jnp.zeros_like(term) if _is(alpha, 0) else term, bias, beta, alpha)
 
@@ -60,14 +90,14 @@ def _with_bias(multiply: Callable[[Array, Array], Array]) -> Callable[..., Array
 
 
 _PRODUCTS: dict[Any, Callable[..., Array]] = {
-    aten.mm.default: product,
+    aten.mm.default: _matrix_product,
     aten.bmm.default: product,
-    aten.mv.default: product,
+    aten.mv.default: _matrix_product,
     aten.dot.default: product,
     aten.vdot.default: lambda x, y: product(jnp.conj(x), y),
     aten.linalg_cross.default: lambda x, y, *, dim: jnp.cross(widen(x), widen(y), axis=dim),
-    aten.addmm.default: _with_bias(product),
-    aten.addmv.default: _with_bias(product),
+    aten.addmm.default: _with_bias(_matrix_product),
+    aten.addmv.default: _with_bias(_matrix_product),
     aten.baddbmm.default: _with_bias(product),
     aten.addbmm.default: _with_bias(_summed_product),
 }

@@ -1,6 +1,7 @@
 """Convolution: direct, transposed and grouped, and its gradients."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
+from hitorch._ops.dims import are_known
 from hitorch._ops.layers.spatial import (
     Ints,
     all_but,
@@ -18,8 +20,12 @@ from hitorch._ops.layers.spatial import (
     require,
     zeros_for,
 )
-from hitorch._ops.promotion import math_dtype, widen
+from hitorch._ops.layers.windows import window_padding, window_places
+from hitorch._ops.promotion import is_floating, math_dtype, widen
 from hitorch._ops.registry import aten, lowering
+
+# How many times larger than the weight the patches of a convolution may be, and its widest window.
+_MOST_PATCH_RATIO, _WIDEST_UNROLLED = 4, 7
 
 
 class _Geometry(NamedTuple):
@@ -77,6 +83,32 @@ def _direct(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Array:
         x_dilation=[1] * (x.ndim - 2),
         window_dilation=geometry.dilation,
         feature_group_count=geometry.groups,
+    )
+
+
+def _as_product(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Array:
+    """`_direct`, as the product of the weight and a matrix of the input's patches."""
+    window = weight.shape[2:]
+    pads = window_padding(x.shape, shape, window, *geometry[:3])
+    patches = jnp.pad(x.swapaxes(0, 1), pads)
+    for axis in range(-1, -len(window) - 1, -1):
+        sizes = shape[axis], window[axis], geometry.stride[axis], geometry.dilation[axis]
+        patches = jnp.stack(window_places(patches, patches.ndim + axis, *sizes), 1)
+    rows = weight.reshape(len(weight), -1)
+    product = jnp.matmul(
+        rows, patches.reshape(rows.shape[1], -1), preferred_element_type=math_dtype(x.dtype)
+    )
+    return product.reshape(shape[1], shape[0], *shape[2:]).swapaxes(0, 1)
+
+
+def _is_mostly_weight(weight: Array, geometry: _Geometry, shape: Ints) -> bool:
+    """XLA's CPU kernel wants the weight transposed, which then costs more than making patches."""
+    return (
+        geometry.groups == 1
+        and are_known(*shape, *weight.shape)
+        and is_floating(weight.dtype)
+        and max(weight.shape[2:]) <= _WIDEST_UNROLLED
+        and shape[0] * math.prod(shape[2:]) <= _MOST_PATCH_RATIO * shape[1]
     )
 
 
@@ -161,6 +193,12 @@ def convolution(
     geometry = _Geometry.of(weight, stride, padding, dilation, groups)
     if x.size == 0:
         result = jnp.zeros(out.shape, out.dtype)
+    elif not transposed and _is_mostly_weight(weight, geometry, out.shape):
+        on_cpu, elsewhere = (
+            functools.partial(each, geometry=geometry, shape=out.shape)
+            for each in (_as_product, _direct)
+        )
+        result = lax.platform_dependent(x, weight, cpu=on_cpu, default=elsewhere)
     else:
         result = (_transposed if transposed else _direct)(x, weight, geometry, out.shape)
     return result if bias is None else result + along(widen(bias), 1, x.ndim)

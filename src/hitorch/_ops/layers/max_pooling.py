@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.checks import checked_index
+from hitorch._ops.dims import are_known
 from hitorch._ops.layers.spatial import Ints, along, per_axis
-from hitorch._ops.layers.windows import adaptive_windows, window_padding
+from hitorch._ops.layers.windows import adaptive_windows, window_padding, window_places
 from hitorch._ops.promotion import is_floating, widen
 from hitorch._ops.registry import aten, lowering
 
@@ -30,6 +31,10 @@ def _better(first: Candidate, second: Candidate) -> Candidate:
     (a, i), (b, j) = first, second
     wins = jnp.where(a != a, (b == b) | (i > j), (a > b) | ((a == b) & (i < j)))
     return jnp.where(wins, a, b), jnp.where(wins, i, j)
+
+
+def _larger(earlier: Array, later: Array) -> Array:
+    return lax.select((later > earlier) | (later != later), later, earlier)
 
 
 def _candidates(x: Array, rank: int) -> tuple[Candidate, Any]:
@@ -58,14 +63,29 @@ def max_pool(
     )
     ones = (1,) * (x.ndim - rank)
     pads = window_padding(x.shape, out[0].shape, window, stride, padding, dilation)
-    return lax.reduce_window(
-        *_candidates(x, rank),
+    candidates, loser = _candidates(x, rank)
+    values, indices = lax.reduce_window(
+        candidates,
+        loser,
         _better,
         ones + window,
         ones + stride,
         pads,
         window_dilation=ones + dilation,
     )
+
+    def unrolled(x: Array) -> Array:
+        x = lax.pad(x, loser[0], [(*each, 0) for each in pads])
+        # The last axis goes first, so that the first of equal values wins.
+        for axis in range(-1, -rank - 1, -1):
+            geometry = out[0].shape[axis], window[axis], stride[axis], dilation[axis]
+            x = functools.reduce(_larger, window_places(x, x.ndim + axis, *geometry))
+        return x
+
+    # Inference drops the indices, and the CPU reduces pairs many times slower than it compares.
+    if math.prod(window) <= _MOST_UNROLLED_PLACES and are_known(*x.shape[-rank:]):
+        values = lax.platform_dependent(x, cpu=unrolled, default=lambda _: values)
+    return values, indices
 
 
 def _max_over(x: Array, windows: Sequence[Any]) -> Candidate:

@@ -1,6 +1,7 @@
-"""Where the windows of a pooling operator lie."""
+"""Where the windows of a pooling operator or a convolution lie."""
 
 import numpy as np
+from jax import Array, lax
 from jax.core import max_dim
 
 from hitorch._ops.layers.spatial import Ints
@@ -15,6 +16,15 @@ def window_padding(
         reach = (pooled[axis] - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
         pads.append((padding[axis], max_dim(reach - shape[axis] - padding[axis], 0)))
     return pads
+
+
+def window_places(
+    x: Array, axis: int, count: int, width: int, stride: int, dilation: int
+) -> list[Array]:
+    """For each place in a window, what `count` windows along an axis of padded `x` have there."""
+    span = (count - 1) * stride + 1
+    starts = range(0, width * dilation, dilation)
+    return [lax.slice_in_dim(x, start, start + span, stride, axis) for start in starts]
 
 
 def adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
