@@ -5,6 +5,7 @@ and done again before each call, and its results are inputs of the executable. W
 branched on a result, a guard checks that it would still take the same branch.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,15 +66,38 @@ def resolve(template: Any, values: Sequence[Any]) -> Any:
     if kind is TensorAt:
         return cpu_view(values[template.number], template.geometry)
     if kind is list:
-        return [resolve(each, values) for each in template]
+        return [values[e.number] if type(e) is Slot else resolve(e, values) for e in template]
     return template
+
+
+_Step = tuple[Callable[..., Any], list[Any]]
+
+
+def _link(steps: Sequence[_Step]) -> tuple[list[Any], list[Any]]:
+    """The values to start from, which end in the constants, and what fetches each step's own."""
+    values: list[Any] = [None] * (1 + len(steps))
+
+    def position(template: Any) -> int:
+        if type(template) is Slot:
+            return template.number
+        values.append(template)
+        return len(values) - 1
+
+    def fetcher(templates: list[Any]) -> Callable[[list[Any]], Sequence[Any]]:
+        if not templates or any(type(each) in (TensorAt, list) for each in templates):
+            return lambda values: resolve(templates, values)
+        first, *others = map(position, templates)
+        return operator.itemgetter(first if others else slice(first, first + 1), *others)
+
+    return values, [(n, fn, fetcher(args)) for n, (fn, args) in enumerate(steps, 1)]
 
 
 class HostProgram:
     """Steps in order. Each adds one value, after those of the steps before it."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[Callable[..., Any], list[Any]]] = []
+        self._steps: list[_Step] = []
+        self._linked = _link(self._steps)
         self.generators: list[torch.Generator] = []
 
     def add(self, fn: Callable[..., Any], *args: Any) -> Slot:
@@ -103,10 +127,13 @@ class HostProgram:
             for generator, generator_state in saved:
                 generator.set_state(generator_state)
 
-        values = [state]
+        if len(self._linked[1]) != len(self._steps):
+            self._linked = _link(self._steps)
+        values, steps = self._linked[0].copy(), self._linked[1]
+        values[0] = state
         try:
-            for fn, args in self._steps:
-                values.append(fn(*[resolve(each, values) for each in args]))
+            for number, fn, fetch in steps:
+                values[number] = fn(*fetch(values))
         except BaseException:
             put_back()
             raise

@@ -1,14 +1,16 @@
 """The tensors of one call: which storages they share, and how each looks at its storage."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from hitorch._boundary.snapshot import Snapshot
+from hitorch._boundary.unchanged import TensorStates
 from hitorch._compat.torch_tracing import storage_identity, tensor_hooks
 from hitorch._device.buffer import Buffer
 from hitorch._device.layout import Layout, extent
@@ -60,7 +62,7 @@ class TensorTable:
         # For each storage, the position of the first tensor on it.
         self.holders: list[int] = list(base.holders) if base else []
 
-    def add(self, tensors: Sequence[torch.Tensor]) -> None:
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             plain = _is_plain(tensor)
             key = storage_key(tensor) if plain else id(tensor)
@@ -74,13 +76,6 @@ class TensorTable:
             self.facts.append(
                 TensorFacts(number, layout, geometry, tensor.requires_grad, tensor.is_leaf)
             )
-
-
-_QUICK_FACTS = (
-    torch.Tensor.data_ptr,
-    torch.Tensor.stride,
-    operator.attrgetter("shape", "dtype", "requires_grad", "is_leaf"),
-)
 
 
 class Token:
@@ -112,26 +107,32 @@ class Captured:
         self.table.add(self.snapshot.tensors)
         self.token = _token((tuple(self.snapshot.entries), tuple(self.table.facts)))
         self.leaves = [n for n, t in enumerate(self.table.tensors) if may_hold_grad(t)]
-        self._plain = list(filter(_is_plain, self.snapshot.tensors))
-        self._quick_facts = self._read_quick_facts()
+        self.leaf_tensors = [self.table.tensors[n] for n in self.leaves]
+        tensors = self.snapshot.tensors
+        self._states = TensorStates(tensors) if all(map(_is_plain, tensors)) else None
 
     def _hook_tables(self) -> list[Any]:
         return [
             hooks for t in self.snapshot.tensors if t.requires_grad for hooks in tensor_hooks(t)
         ]
 
-    def _read_quick_facts(self) -> list[Any]:
-        facts: list[Any] = [list(map(read, self._plain)) for read in _QUICK_FACTS]
-        return [facts, list(map(id, self._hook_tables()))]
-
     def is_current(self, roots: Sequence[tuple[str, Any]]) -> bool:
         return (
             len(roots) == len(self.roots)
-            and all(a[0] == b[0] and a[1] is b[1] for a, b in zip(roots, self.roots, strict=True))
-            and len(self._plain) == len(self.snapshot.tensors)
-            and self.snapshot.is_current()
-            and self._read_quick_facts() == self._quick_facts
+            and all(map(_is_same_root, roots, self.roots))
+            and self.is_unchanged()
         )
+
+    def is_unchanged(self) -> bool:
+        states = self._states
+        return states is not None and self.snapshot.is_current() and states.are_unchanged()
+
+
+def _is_same_root(root: tuple[str, Any], other: tuple[str, Any]) -> bool:
+    return root[1] is other[1] and root[0] == other[0]
+
+
+gradient_of = operator.attrgetter("grad")
 
 
 def may_hold_grad(tensor: torch.Tensor) -> bool:
@@ -148,13 +149,13 @@ class CallState:
         first = len(table.tensors)
         table.add(arguments.tensors)
         self.named_tensors = len(table.tensors)
-        self.leaves = captured.leaves + [
-            n for n in range(first, self.named_tensors) if may_hold_grad(table.tensors[n])
-        ]
-        grads = {n: table.tensors[n].grad for n in self.leaves}
+        own = [n for n in range(first, self.named_tensors) if may_hold_grad(table.tensors[n])]
+        self.leaves = captured.leaves + own
+        grads = [*map(gradient_of, captured.leaf_tensors), *(table.tensors[n].grad for n in own)]
+        present = list(map(operator.is_not, grads, itertools.repeat(None)))
         # The positions of the tensors that have a gradient. Those gradients end the table.
-        self.with_grad = tuple(n for n, grad in grads.items() if grad is not None)
-        table.add([grad for grad in grads.values() if grad is not None])
+        self.with_grad = tuple(itertools.compress(self.leaves, present))
+        table.add(itertools.compress(grads, present))
         # For a storage that is seen through a window: its first element, and how many there are.
         self.windows: dict[int, tuple[int, int]] = {}
         self._find_windows(first)

@@ -8,8 +8,6 @@ import collections
 import contextvars
 import functools
 import inspect
-import itertools
-import operator
 import re
 import threading
 import types
@@ -30,6 +28,7 @@ from hitorch._boundary.origins import (
     origin_of_module,
 )
 from hitorch._boundary.slots import AttributeSlots, DictSlots, SequenceSlots, Slots, slot_names
+from hitorch._boundary.unchanged import References
 from hitorch._device.tracing import is_framework_file
 
 VALUE_TYPES = frozenset(
@@ -138,29 +137,19 @@ class Snapshot:
             self._visit(*self._pending.popleft())
 
     def remember(self) -> None:
-        self._references = list(self._current_references())
-        self._lengths = self._current_lengths()
+        self._references = References(
+            self._whole_dicts,
+            self._sequences,
+            self._sized,
+            self._read_dicts,
+            self._read_keys,
+            self._attribute_slots,
+        )
 
     def is_current(self) -> bool:
         """Whether nothing has changed since `remember`. Far quicker than a new snapshot."""
-        return (
-            self._current_lengths() == self._lengths
-            and all(map(operator.is_, self._current_references(), self._references))
-            and all(read() == value for read, value in self._watched)
-        )
-
-    def _current_lengths(self) -> list[int]:
-        return [*map(len, self._whole_dicts), *map(len, self._sequences), *map(len, self._sized)]
-
-    def _current_references(self) -> Iterator[Any]:
-        flatten = itertools.chain.from_iterable
-        filled = list(filter(None, self._whole_dicts))
-        return itertools.chain(
-            flatten(map(dict.values, filled)),
-            flatten(filled),
-            flatten(self._sequences),
-            map(dict.get, self._read_dicts, self._read_keys),
-            flatten((*each.contents().values(), each) for each in self._attribute_slots),
+        return self._references.are_unchanged() and all(
+            read() == value for read, value in self._watched
         )
 
     def _watch(self, read: Callable[[], Any]) -> Any:

@@ -5,23 +5,40 @@ from typing import Any
 
 import jax
 
+from hitorch._compat.jax_runtime import outside_jax_traces
+
 _QUICK_CPU_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
 }
+_IN_PLACE_CPU_OPTIONS: dict[str, Any] = {
+    # Without it, XLA copies each weight and each moment before an optimizer updates it in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 
 
-@functools.cache
-def quick_compile_options() -> dict[str, Any]:
-    """Options that trade the speed of the code for that of the compiler, where there are any."""
+def _known_on_cpu(options: dict[str, Any]) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
-    lowered = jax.jit(lambda: 0).lower()
+    with outside_jax_traces():
+        lowered = jax.jit(lambda: 0).lower()
     known = {}
-    for name, value in _QUICK_CPU_OPTIONS.items():
+    for name, value in options.items():
         try:
             lowered.compile({name: value})
         except jax.errors.JaxRuntimeError:
             continue
         known[name] = value
     return known
+
+
+@functools.cache
+def quick_compile_options() -> dict[str, Any]:
+    """Options that trade the speed of the code for that of the compiler, where there are any."""
+    return _known_on_cpu(_QUICK_CPU_OPTIONS)
+
+
+@functools.cache
+def in_place_options() -> dict[str, Any]:
+    """Options for a program that updates arrays in place. They do not change its results."""
+    return _known_on_cpu(_IN_PLACE_CPU_OPTIONS)

@@ -14,6 +14,7 @@ from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._compat.xla import in_place_options
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
 from hitorch._device.tracing import ACTIVE, ENDED
@@ -82,7 +83,7 @@ class Executable:
             donate_argnums=(0, 1),
             keep_unused=True,
             out_shardings=self.arrangement.out_shardings,
-            compiler_options=options.compiler_options,
+            compiler_options=(in_place_options() if written else {}) | options.compiler_options,
         )
         self._call = self.arrangement.around(self.jitted)
 

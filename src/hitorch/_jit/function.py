@@ -28,6 +28,7 @@ from hitorch._jit import explain
 from hitorch._jit.executable import Executable
 from hitorch._jit.options import Options, Parameters, objects_among, static_key
 from hitorch._jit.placement import abstract_result, meta_results
+from hitorch._jit.repeat import Repeat
 from hitorch._jit.stages import Lowered
 
 # Tracing puts stand-ins into state that functions may share, so calls take turns. They wait for
@@ -64,6 +65,27 @@ class _Found(NamedTuple):
     put_back: Callable[[], None]  # undoes the draws that the host program made
 
 
+def _first_that_applies(
+    branches: Sequence[Executable], state: CallState
+) -> tuple[_Found | None, str | None]:
+    """What to run, or else why the last branch would not do."""
+    reason = None
+    for executable in branches:
+        try:
+            return _Found(executable, state, *executable.program.run_host(state)), None
+        except GuardFailed as failure:
+            reason = str(failure)
+    return None, reason
+
+
+class _Loop(NamedTuple):
+    """What two calls in a row had in common, and the next is likely to have too."""
+
+    repeat: Repeat
+    context: Any
+    branches: list[Executable]
+
+
 class JitFunction(Forwarding):
     """What `hitorch.jit` returns for a function."""
 
@@ -77,6 +99,8 @@ class JitFunction(Forwarding):
         self._names: set[str] = set()
         self._captured: Captured | None = None
         self._cache: BoundedCache[list[Executable]] = BoundedCache(_MOST_SIGNATURES)
+        self._branches: list[Executable] = []  # those of the last call
+        self._loop: _Loop | None = None
         self._compiles = self._hits = 0
         self._account: dict[str, list[str]] | None = None
         self._explanation = "it has not been called yet"
@@ -96,13 +120,30 @@ class JitFunction(Forwarding):
         if ACTIVE.trace is not None or Process.lost_jax or under_torch_transform():
             return self.__wrapped__(*args, **kwargs)
         with _CALL_LOCK:
-            executable, state, host_values, put_back = self._find(args, kwargs)
-            self._hits += executable.has_run
-            try:
-                return executable(state, host_values)
-            except BaseException:
-                put_back()
-                raise
+            named, settings = self._describe(args, kwargs)
+            # A static argument may have changed in place, which only its hash shows.
+            context = len(args), settings, hash(settings)
+            loop = self._loop
+            if loop and loop.context == context and loop.repeat.enter(named):
+                try:
+                    if found := _first_that_applies(loop.branches, loop.repeat)[0]:
+                        return self._run(found)
+                finally:
+                    loop.repeat.leave()
+            earlier = self._branches
+            found = self._find(args, kwargs)
+            if self._branches is earlier and (repeat := Repeat.of(found.state, named)):
+                self._loop = _Loop(repeat, context, earlier)
+            return self._run(found)
+
+    def _run(self, found: _Found) -> Any:
+        executable, state, host_values, put_back = found
+        self._hits += executable.has_run
+        try:
+            return executable(state, host_values)
+        except BaseException:
+            put_back()
+            raise
 
     def cache_info(self) -> CacheInfo:
         """How many programs were recorded, and how many calls ran one that had run before."""
@@ -137,25 +178,29 @@ class JitFunction(Forwarding):
             self._captured = Captured(roots, self._names)
         return CallState(self._captured, Snapshot(named, self._names, self._captured.snapshot))
 
-    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Found:
-        if ACTIVE.trace is not None:
-            raise TraceError("lower and eval_shape cannot be used inside a compiled function.")
+    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        """The arguments to look into, by name, and the settings with the static arguments."""
         named = self._parameters.label(args, kwargs)
         settings = _settings()
         if static := self._options.static_argnames:
             keys = [static_key(name, value) for name, value in named if name in static]
             settings += tuple((name, (cls.__name__, value)) for name, cls, value in keys)
             named = [each for each in named if each[0] not in static]
+        return named, settings
+
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Found:
+        if ACTIVE.trace is not None:
+            raise TraceError("lower and eval_shape cannot be used inside a compiled function.")
+        self._loop = None
+        named, settings = self._describe(args, kwargs)
         state = self._state(named)
         key = state.signature, settings, len(args)
-        branches = self._cache.get(key, [])
-        reason = self._single_use
-        for executable in branches:
-            try:
-                return _Found(executable, state, *executable.program.run_host(state))
-            except GuardFailed as failure:
-                reason = str(failure)
+        self._branches = branches = self._cache.get(key, [])
+        found, reason = _first_that_applies(branches, state)
+        if found:
+            return found
 
+        reason = reason or self._single_use
         program = record(self.__wrapped__, args, kwargs, state)
         executable = Executable(program, state, args, self._options, self._name)
         if not program.single_use:
