@@ -37,6 +37,12 @@ try:
 except IndexError:
     pass
 
+try:
+    shard(values + rank, mesh, P())
+    raise SystemExit("no error for values that differ")
+except ValueError as error:
+    assert "differ between the processes" in str(error)
+
 def step(net, optimizer, batch):
     optimizer.zero_grad()
     loss = (net(batch) * scale.to(batch.device)).square().mean()

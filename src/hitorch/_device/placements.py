@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from hitorch._device.buffer import Buffer
 from hitorch._device.meshes import Placement, axes_in, placement_on, resharded
 from hitorch._device.ordinals import moved_to
-from hitorch._device.tensors import view_of
+from hitorch._device.tensors import buffer_of, view_of
 from hitorch._device.views import View
 
 
@@ -45,6 +45,10 @@ def _of_view(view: View, placement: Placement) -> Placement:
     return placement_on(placement.mesh, PartitionSpec(*entries)).canonical
 
 
+def _axes(placement: Any) -> set[Any]:
+    return {axis for entry in placement.spec for axis in axes_in(entry)}
+
+
 def shared_placement(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> Placement | None:
     """The placement of an elementwise result of this shape, if its operands leave no doubt."""
     found: Placement | None = None
@@ -55,6 +59,8 @@ def shared_placement(tensors: Sequence[torch.Tensor], shape: Sequence[int]) -> P
         placement = placement_of(tensor)
         if placement is None:
             all_placed = False
+        elif _axes(placement) != _axes(buffer_of(tensor).placement):
+            return None  # the view cuts across its storage's parts, and XLA may know better
         elif tensor.shape != shape:
             if placement.sharding.spec:
                 return None

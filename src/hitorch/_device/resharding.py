@@ -19,7 +19,7 @@ from hitorch._device.tensors import buffer_of, empty_tensor, on_device, view_of
 from hitorch._device.tracing import ACTIVE
 
 
-def _has_no_values_yet(tensor: torch.Tensor) -> bool:
+def has_no_values_yet(tensor: torch.Tensor) -> bool:
     if not on_device(tensor) or ACTIVE.trace is not None:
         return False
     buffer = buffer_of(tensor)
@@ -36,7 +36,7 @@ def _labelled_copy(
         with unobserved():
             strides = torch.empty_like(meta_like(tensor)).stride()
     result = empty_tensor(tensor.dtype, tensor.shape, strides, placement=placement)
-    return result if _has_no_values_yet(tensor) else result.copy_(tensor.detach())
+    return result if has_no_values_yet(tensor) else result.copy_(tensor.detach())
 
 
 def placed_copy(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _before_accumulating(leaf: torch.Tensor, grads: tuple[Any, ...]) -> tuple[An
 def _node_of(source: Any) -> Node | None:
     if isinstance(source, GradientEdge):
         return source.node
-    if source.grad_fn is None and placement_of(source) is not None:
+    if source.is_leaf and source.requires_grad and placement_of(source) is not None:
         return torch.autograd.graph.get_gradient_edge(source).node
     return source.grad_fn
 

@@ -15,7 +15,12 @@ from hitorch._device.resharding import placed_copy
 from hitorch._device.tensors import buffer_of, view_of
 from hitorch._device.tracing import ACTIVE
 from hitorch._errors import TraceError
-from hitorch._sharding.tensors import checked_placement, require_dense, require_mesh
+from hitorch._sharding.tensors import (
+    checked_placement,
+    require_agreement,
+    require_dense,
+    require_mesh,
+)
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
@@ -161,6 +166,8 @@ def shard_module(module: _Module, mesh: Mesh, rules: Rules = None) -> _Module:
     entries = _entries(module)
     placements = _plan(entries, mesh, rules)
     _refuse_shared_storage(entries)
+    for entry, placement in zip(entries, placements, strict=True):
+        require_agreement(str(entry), entry.tensor, placement)
     for entry, placement in zip(entries, placements, strict=True):
         place_in_place(entry.tensor, placement)
     return module

@@ -1,16 +1,29 @@
 """Sharding one tensor, and checking that a `PartitionSpec` suits it."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hitorch._device.meshes import Placement, axes_in, placement_for
+from hitorch._compat.torch_dispatch import unobserved
+from hitorch._compat.torch_transforms import is_transformed
+from hitorch._device import host
+from hitorch._device.meshes import (
+    Placement,
+    axes_in,
+    from_host,
+    placement_for,
+    placement_on,
+    to_host,
+)
 from hitorch._device.placements import placement_of
-from hitorch._device.resharding import reshard
+from hitorch._device.resharding import has_no_values_yet, reshard
 from hitorch._device.tensors import on_device
+from hitorch._device.tracing import ACTIVE
 
 
 def require_mesh(function: str, mesh: Any) -> None:
@@ -69,6 +82,25 @@ def require_dense(what: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"Cannot shard {what}: it is sparse, nested or quantized. Make it dense.")
 
 
+def require_agreement(what: str, tensor: torch.Tensor, placement: Placement) -> None:
+    """Each process supplies its own parts, so their tensors have to be one and the same."""
+    if placement.sharding.is_fully_addressable or ACTIVE.trace or is_transformed(tensor):
+        return
+    found = placement_of(tensor)
+    if has_no_values_yet(tensor) or (found and not found.sharding.is_fully_addressable):
+        return
+    with unobserved():
+        octets = host.to_numpy(tensor.cpu()).reshape(-1).view(np.uint8)
+    mesh = placement.mesh
+    one_each = placement_on(mesh, PartitionSpec(tuple(mesh.axis_names))).sharding
+    checksums = to_host(from_host(np.full(mesh.size, zlib.crc32(octets), np.uint32), one_each))
+    if len(set(checksums.tolist())) > 1:
+        raise ValueError(
+            f"Cannot shard {what}: its values differ between the processes of the mesh. Seed them "
+            "alike. To join the parts that each has loaded, use hitorch.distributed.global_batch."
+        )
+
+
 def shard(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
     """A copy of `tensor`, from any device, that is split over `mesh` as `spec` says.
 
@@ -82,7 +114,9 @@ def shard(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor
         )
     require_mesh("shard", mesh)
     require_dense("the tensor", tensor)
-    return reshard(tensor, checked_placement("a tensor", tensor.shape, mesh, spec))
+    placement = checked_placement("a tensor", tensor.shape, mesh, spec)
+    require_agreement("the tensor", tensor, placement)
+    return reshard(tensor, placement)
 
 
 def sharding_of(tensor: torch.Tensor) -> NamedSharding | None:
