@@ -37,7 +37,7 @@ def _forward(model: Any, cache: Any, ids: Any, mask: Any, positions: Any) -> tor
     options = {"cache" if "cache" in parameters else "past_key_values": cache}
     if "logits_to_keep" in parameters:
         options["logits_to_keep"] = 1
-    ids, mask, positions = (each.to("jax") for each in (ids, mask, positions))
+    ids, mask, positions = (each.to(model.device) for each in (ids, mask, positions))
     output = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, **options)
     return output.logits[:, -1:].float().clone()
 
@@ -93,11 +93,11 @@ class _Decoding:
         matches = (prefixes.flatten(1)[:, None] == self._held.flatten(1)).all(-1)
         if not matches.any(-1).all():
             return False
-        self._cache.reorder_cache(matches.int().argmax(-1).to("jax"))
+        self._cache.reorder_cache(matches.int().argmax(-1).to(self._generate.model.device))
         return True
 
 
-def _moved(value: Any, device: str) -> Any:
+def _moved(value: Any, device: str | torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(device)
     if type(value) in (tuple, list):
@@ -159,8 +159,8 @@ class CompiledGenerate:
             result = cls.generate(stand_in, *_moved(args, "cpu"), **kwargs)
         if isinstance(result, dict):
             for name, value in list(result.items()):
-                result[name] = _moved(value, "jax")
-        return _moved(result, "jax")
+                result[name] = _moved(value, model.device)
+        return _moved(result, model.device)
 
 
 def compile_generate(model: _Model) -> _Model:
