@@ -9,6 +9,8 @@ from hitorch._device.install import install as _install
 from hitorch._distributed.install import install as _install_distributed
 from hitorch._errors import FallbackWarning, RecompilationWarning, TraceError, UnsupportedOperator
 from hitorch._generation import compile_generate
+from hitorch._interop.api import from_jax, to_jax
+from hitorch._interop.extraction import extract_jax
 from hitorch._jit.api import jit
 from hitorch._jit.disk_cache import enable_compilation_cache
 from hitorch._jit.placement import device_put
@@ -24,8 +26,11 @@ __all__ = [
     "debug",
     "device_put",
     "enable_compilation_cache",
+    "extract_jax",
+    "from_jax",
     "jit",
     "register_lowering",
+    "to_jax",
     "treat_cuda_as_jax",
 ]
 

@@ -22,6 +22,7 @@ from hitorch._device.tensors import tensor_from_array, traced_value
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import TraceError
 from hitorch._ops.checks import Failure
+from hitorch._values.tangents import refuses_gradient
 
 _PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 _KEEP_ZERO = frozenset(
@@ -85,7 +86,7 @@ def _without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 def trace_gradients(
     trace: FunctionTrace, stand_ins: StandIns, made: Sequence[torch.Tensor], first_node: int
 ) -> Gradients | None:
-    results = [n for n, tensor in enumerate(made) if tensor.grad_fn is not None]
+    results = [n for n, t in enumerate(made) if t.grad_fn is not None and not refuses_gradient(t)]
     if not results:
         return None
     tensors = trace.state.table.tensors

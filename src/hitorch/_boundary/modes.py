@@ -64,7 +64,7 @@ class _Operators(DispatchMode):
             )
         if on_device(tensor):
             buffer = buffer_of(tensor)
-            if buffer.trace is not self._trace and buffer not in self._trace.state.table.numbers:
+            if buffer.trace is None and buffer not in self._trace.state.table.numbers:
                 raise _unreachable("a tensor that requires grad")
 
 

@@ -21,13 +21,17 @@ class Origin(enum.Enum):
 
 
 _RUNTIME_PACKAGES = frozenset({*sys.stdlib_module_names, "hitorch", "jax", "jaxlib", "numpy"})
+# Those of our modules whose objects hold a user's tensors or functions.
+_OWN_LIBRARIES = tuple(
+    f"hitorch.{name}" for name in ("_extend", "_func.scanned", "extend", "flax", "quant", "torchax")
+)
 _PLAIN_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 
 
 @functools.lru_cache(maxsize=4096)
 def origin_of_module(name: str | None) -> Origin:
     package = (name or "").partition(".")[0]
-    if package == "torch":
+    if package == "torch" or (name or "").startswith(_OWN_LIBRARIES):
         return Origin.LIBRARY
     filename = getattr(sys.modules.get(name or ""), "__file__", None) or ""
     # A user's own `types.py` or `code.py` has the name of a standard module.

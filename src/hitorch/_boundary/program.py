@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from hitorch._boundary.draws import Cursor
 from hitorch._boundary.gradients import Gradients, known_zeros, residuals_of
 from hitorch._boundary.host_program import GuardFailed, HostProgram, Slot, write_back
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.placements import RecordedPlacements
 from hitorch._boundary.recipes import Frame, NewTensor, Recipe
 from hitorch._boundary.stand_ins import device_view
-from hitorch._boundary.trace import Cursor, Input, Source
+from hitorch._boundary.trace import Input, Source
 from hitorch._compat.jaxprs import Graph
 from hitorch._device.buffer import Buffer
 from hitorch._device.layout import Layout

@@ -23,6 +23,7 @@ from hitorch._device.buffer import Buffer
 from hitorch._device.layout import Layout
 from hitorch._device.tensors import buffer_of, on_device
 from hitorch._errors import TraceError
+from hitorch._values.tangents import CARRIERS, guarded, refuses_gradient
 
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set, collections.deque)
 
@@ -155,13 +156,16 @@ class RecipeWriter:
                 is_leaf_with_grad=tensor.is_leaf and tensor.requires_grad,
             )
         )
-        retains_grad = tensor.retains_grad
+        retains_grad, is_guarded = tensor.retains_grad, refuses_gradient(tensor)
         grad = self.write(tensor.grad if tensor.is_leaf or retains_grad else None)
         attributes = self.write_items(vars(tensor))
 
         def complete(frame: Frame) -> Any:
             made = frame.tensors[index]
-            vars(made).update(attributes(frame))
+            found = attributes(frame)
+            if is_guarded and CARRIERS in found:
+                made = guarded(made, found[CARRIERS][1])
+            vars(made).update(found)
             if not made.is_meta and (gradient := grad(frame)) is not None:
                 made.grad = gradient
             if retains_grad and not made.is_meta:

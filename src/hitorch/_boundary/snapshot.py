@@ -30,6 +30,8 @@ from hitorch._boundary.origins import (
 from hitorch._boundary.slots import AttributeSlots, DictSlots, SequenceSlots, Slots, slot_names
 from hitorch._boundary.unchanged import References
 from hitorch._device.tracing import is_framework_file
+from hitorch._values.tangents import CARRIERS
+from hitorch._values.types import is_registered
 
 VALUE_TYPES = frozenset(
     {type(None), bool, int, str, bytes, range, type(...), torch.Size}
@@ -38,6 +40,10 @@ VALUE_TYPES = frozenset(
 # Code that names one of these reads a scheduler's state, so that stepping it cannot be put off.
 _SCHEDULER_READS = frozenset({"get_last_lr", "get_lr", "last_epoch", "_last_lr"})
 _REFLECTION = frozenset({"__dict__", "vars", "asdict", "astuple", "replace", "copy", "deepcopy"})
+_CALLED_BY_LIBRARIES = frozenset(
+    {"forward", "backward", "step", "expand", "jvp", "lin", "linearized", "transpose", "batch"}
+    | {"vjp_fwd", "vjp_bwd", "vjp_bwd_retval", "remat"}
+)
 
 
 class Identity:
@@ -190,6 +196,8 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self.tensor_entries.append(position)
+            if CARRIERS in vars(value):
+                self.names.add(CARRIERS)
             self._enter_dict_of(position, value, thorough=False)
             return cls, "tensor"
         if isinstance(value, dict | list | set | collections.deque):
@@ -223,7 +231,8 @@ class Snapshot:
             self._queue(position, ".{}", {"optimizer": value.optimizer}, True)
             return cls, "scheduler"
         elif not is_opaque(value):
-            self._enter_attributes(position, value, thorough)
+            # The code that takes a registered value apart is its type's, which we do not read.
+            self._enter_attributes(position, value, thorough or is_registered(value))
             return cls, "object"
         return Identity(value)
 
@@ -283,7 +292,7 @@ class Snapshot:
         names = [
             name
             for name, member in vars(cls).items()
-            if (name in self.names or name in ("forward", "backward", "step"))
+            if (name in self.names or name in _CALLED_BY_LIBRARIES)
             or (name.startswith("__") and name != "__init__" and type(member) is types.FunctionType)
             or (name == "__init__" and cls.__name__ in self.names)
         ]

@@ -1,6 +1,5 @@
 """The trace of a whole function: what it reads from outside, and what it writes there."""
 
-import dataclasses
 import enum
 import weakref
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from jax import lax
 
+from hitorch._boundary.draws import DrawingTrace
 from hitorch._boundary.floats import HostFloat, TracedFloat, UnknownFloat
 from hitorch._boundary.host_recorder import HostRecorder
 from hitorch._boundary.operands import CallState
@@ -20,13 +20,10 @@ from hitorch._compat.torch_tracing import in_backward
 from hitorch._device import host
 from hitorch._device.buffer import Buffer
 from hitorch._device.random import (
-    WORD_RANGE,
     DeviceGenerator,
-    first_word,
     word_from_cpu_generator,
 )
 from hitorch._device.tensors import concrete_array, traced_value
-from hitorch._device.tracing import Trace
 from hitorch._dtypes import jax_dtype
 from hitorch._ops.promotion import is_inexact
 
@@ -49,20 +46,13 @@ class Input(NamedTuple):
     struct: jax.ShapeDtypeStruct
 
 
-@dataclasses.dataclass
-class Cursor:
-    """Where a generator stands: `draws` after `seed`, or after wherever the call found it."""
-
-    seed: int | None = None
-    draws: int = 0
-
-
 def scalar_struct(dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((), np.dtype(dtype))
 
 
-class FunctionTrace(Trace):
+class FunctionTrace(DrawingTrace):
     def __init__(self, state: CallState) -> None:
+        super().__init__()
         self.state = state
         self.host = HostRecorder(state)
         self.inputs: list[Input] = []
@@ -71,10 +61,8 @@ class FunctionTrace(Trace):
         self.outer: dict[Buffer, jax.Array] = {}
         self.input_of: dict[Buffer, int] = {}
         self.written: dict[Buffer, None] = {}
-        self.cursors: dict[DeviceGenerator, Cursor] = {}
         self.optimizer_depth = 0
         self._scalars: dict[Any, jax.Array] = {}
-        self._saved_states: dict[int, tuple[torch.Tensor, Cursor]] = {}
         self._latest_gradient: jax.Array | None = None
         self._recomputed: dict[int, tuple[Any, Any]] = {}
 
@@ -142,32 +130,18 @@ class FunctionTrace(Trace):
         with unobserved():
             return TracedFloat(HostFloat(self.host.program, self.host.item(tensor), tensor.item()))
 
+    def is_host_constant(self, tensor: torch.Tensor) -> bool:
+        return self.host.is_constant(tensor)
+
     def random_word(self, generator: torch.Generator) -> Any:
-        if not isinstance(generator, DeviceGenerator):
-            with unobserved():
-                drawn = word_from_cpu_generator(generator, self.host.run)
-            return lax.bitcast_convert_type(self.host_tensor(drawn), np.uint64)
-        cursor = self.cursors.setdefault(generator, Cursor())
-        cursor.draws += 1
-        if cursor.seed is not None:
-            return np.asarray((first_word(cursor.seed) + cursor.draws - 1) % WORD_RANGE, np.uint64)
-        first = self._scalar_input(Source.RANDOM_WORD, generator, np.uint64)
-        return first + np.uint64(cursor.draws - 1)
+        if isinstance(generator, DeviceGenerator):
+            return super().random_word(generator)
+        with unobserved():
+            drawn = word_from_cpu_generator(generator, self.host.run)
+        return lax.bitcast_convert_type(self.host_tensor(drawn), np.uint64)
 
-    def save_random_state(self, generator: Any, state: torch.Tensor) -> None:
-        cursor = dataclasses.replace(self.cursors.setdefault(generator, Cursor()))
-        self._saved_states[id(state)] = state, cursor
-
-    def is_random_state(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._saved_states
-
-    def restore_random_state(self, generator: Any, state: torch.Tensor) -> bool:
-        if self.is_random_state(state):
-            self.cursors[generator] = dataclasses.replace(self._saved_states[id(state)][1])
-        return self.is_random_state(state)
-
-    def set_random_state(self, generator: Any, seed: int, draws: int) -> None:
-        self.cursors[generator] = Cursor(seed, draws)
+    def starting_word(self, generator: Any) -> jax.Array:
+        return self._scalar_input(Source.RANDOM_WORD, generator, np.uint64)
 
 
 def after(dependency: jax.Array, value: jax.Array) -> jax.Array:

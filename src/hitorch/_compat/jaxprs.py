@@ -1,61 +1,169 @@
 """Cutting programs out of a jaxpr, whose classes JAX reshapes from release to release."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src.core import NamedAxisEffect
 from jax.extend import core
 
 _placeholder = core.Primitive("hitorch_placeholder")
-_placeholder.def_abstract_eval(lambda *, index, shape, dtype: jax.core.ShapedArray(shape, dtype))
+_placeholder.def_abstract_eval(lambda *, index, aval: aval)
 
 
-def placeholder(index: int, struct: jax.ShapeDtypeStruct) -> jax.Array:
+def placeholder(index: Any, like: Any) -> jax.Array:
     """An input found in the middle of a trace. JAX wants all arguments before it starts."""
-    return _placeholder.bind(index=index, shape=struct.shape, dtype=struct.dtype)
+    return _placeholder.bind(index=index, aval=jax.core.ShapedArray(like.shape, like.dtype))
 
 
 def is_variable(atom: Any) -> bool:
     return not isinstance(atom, core.Literal)
 
 
+def inner_jaxprs(equation: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def axes_named_by(equation: Any) -> frozenset[Any]:
+    """The mesh or vmap axes of the collectives in an equation."""
+    return frozenset(each.name for each in equation.effects if isinstance(each, NamedAxisEffect))
+
+
+def has_side_effects(equation: Any) -> bool:
+    return not all(isinstance(each, NamedAxisEffect) for each in equation.effects)
+
+
+def scan_operands(equation: Any) -> tuple[int, int]:
+    """How many constants and how many carries a `scan` has."""
+    if "num_carry" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carries, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
+class _Display(threading.local):
+    keeps_high_level = False
+
+
+_display = _Display()
+
+
+@contextlib.contextmanager
+def keeping_high_level() -> Iterator[None]:
+    """Within this, a graph's functions bind high-level primitives and do not expand them."""
+    outer, _display.keeps_high_level = _display.keeps_high_level, True
+    try:
+        yield
+    finally:
+        _display.keeps_high_level = outer
+
+
+def expanded(fn: Callable[..., Any], arrays: Sequence[Any]) -> Callable[..., list[Any]]:
+    """`fn` without high-level primitives, which would cost `jax.jit` its C++ dispatch."""
+    jaxpr = jax.jit(lambda *flat: fn(*flat), keep_unused=True).trace(*arrays).lojax.jaxpr
+    return core.jaxpr_as_fun(jaxpr)
+
+
 class Graph:
-    """A traced function of no arguments, whose inputs are its placeholders."""
+    """A traced function of no arguments, whose inputs are its placeholders. It can grow."""
 
-    def __init__(self, fn: Callable[[], Sequence[Any]]) -> None:
-        closed = jax.make_jaxpr(fn)()
-        self._jaxpr = closed.jaxpr
-        self._constants = dict(zip(self._jaxpr.constvars, closed.consts, strict=True))
-        self.equations = list(self._jaxpr.eqns)
-        self.outputs = list(self._jaxpr.outvars)
-        self.placeholders: dict[int, Any] = {}
-        self.position_of_placeholder: dict[int, int] = {}
-        for position, equation in enumerate(self.equations):
+    def __init__(self, fn: Callable[[], Sequence[Any]] | None = None) -> None:
+        self.equations: list[Any] = []
+        self.constants: dict[Any, Any] = {}
+        self.placeholders: dict[Any, Any] = {}
+        self.position_of_placeholder: dict[Any, int] = {}
+        self.is_high_level = False
+        self._references: list[Any] = []
+        self.outputs = self.extend(fn) if fn else []
+
+    def reference(self, atom: Any) -> jax.Array:
+        """Within `extend`, a value that an earlier part of the graph computes."""
+        self._references.append(atom)
+        return placeholder(-len(self._references), atom.aval)
+
+    def extend(self, fn: Callable[[], Sequence[Any]]) -> list[Any]:
+        """Append the equations of `fn`, and return the atoms of its results."""
+        closed = jax.make_jaxpr(lambda: fn())()
+        jaxpr = closed.jaxpr
+        self._debug_info = jaxpr.debug_info.with_unknown_names()
+        self.constants.update(zip(jaxpr.constvars, closed.consts, strict=True))
+        self.is_high_level |= jaxpr.is_high
+        same: dict[Any, Any] = {}
+        packed: dict[Any, Any] = {}
+        for equation in jaxpr.eqns:
+            if same and any(is_variable(each) and each in same for each in equation.invars):
+                equation = equation.replace(invars=_renamed(equation.invars, same))
             if equation.primitive is _placeholder:
-                self.placeholders[equation.params["index"]] = equation.outvars[0]
-                self.position_of_placeholder[equation.params["index"]] = position
+                index, var = equation.params["index"], equation.outvars[0]
+                if index < 0:
+                    same[var] = self._references[-index - 1]
+                    continue
+                self.placeholders[index] = var
+                self.position_of_placeholder[index] = len(self.equations)
+            elif jaxpr.is_high and (value := _packed_before(equation, packed)) is not None:
+                same[equation.outvars[0]] = value
+                continue
+            self.equations.append(equation)
+        return _renamed(jaxpr.outvars, same)
 
-    def slice(self, outputs: Sequence[Any], given: Collection[Any]) -> tuple[list[Any], set[Any]]:
+    def closes_over_tracers(self) -> bool:
+        return any(isinstance(each, jax.core.Tracer) for each in self.constants.values())
+
+    def slice(
+        self, outputs: Sequence[Any], given: Collection[Any], effects: bool = False
+    ) -> tuple[list[Any], set[Any]]:
         """The equations that lead from `given` to `outputs`, and every variable that they use."""
         needed = set(filter(is_variable, outputs))
         kept = []
         for equation in reversed(self.equations):
             if equation.primitive is _placeholder:
                 continue
-            if any(var in needed and var not in given for var in equation.outvars):
+            is_needed = any(var in needed and var not in given for var in equation.outvars)
+            if is_needed or (effects and has_side_effects(equation)):
                 kept.append(equation)
                 needed.update(filter(is_variable, equation.invars))
         return kept[::-1], needed
 
     def function(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[Any]]:
-        equations, needed = self.slice(outputs, set(inputs))
-        constants = {var: value for var, value in self._constants.items() if var in needed}
+        run = self.evaluator(self.slice(outputs, set(inputs))[0], inputs, outputs)
+        if not self.is_high_level:
+            return run
+        return lambda *arrays: (run if _display.keeps_high_level else expanded(run, arrays))(
+            *arrays
+        )
+
+    def evaluator(
+        self, equations: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Callable[..., list[Any]]:
+        """Binds exactly these equations."""
+        atoms = [*outputs, *(each for equation in equations for each in equation.invars)]
+        constants = {
+            var: self.constants[var] for var in filter(is_variable, atoms) if var in self.constants
+        }
         jaxpr = core.Jaxpr(
             [],
             [*constants, *inputs],
             list(outputs),
-            equations,
-            self._jaxpr.effects,
-            self._jaxpr.debug_info.with_unknown_names(),
+            list(equations),
+            frozenset().union(*(each.effects for each in equations)),
+            self._debug_info,
         )
         return lambda *arrays: jax.core.eval_jaxpr(jaxpr, (), *constants.values(), *arrays)
+
+
+def _renamed(atoms: Sequence[Any], same: Mapping[Any, Any]) -> list[Any]:
+    return [same.get(each, each) if is_variable(each) else each for each in atoms]
+
+
+def _packed_before(equation: Any, packed: dict[Any, Any]) -> Any:
+    """The value that `equation` would put together again from its components, if there is one."""
+    role = getattr(equation.params.get("_prim"), "role", None)
+    if role == "unpack":
+        packed[equation.invars[0].aval, *equation.outvars] = equation.invars[0]
+    elif role == "pack" and all(map(is_variable, equation.invars)):
+        (value,) = equation.outvars
+        if (earlier := packed.setdefault((value.aval, *equation.invars), value)) is not value:
+            return earlier
+    return None

@@ -15,7 +15,7 @@ FLOAT8_E4M3FN_SATURATES = torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn
 ANGLE_READS_SIGN_BIT = torch.tensor(-0.0, device="cpu").angle().item() > 0
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version.split("+")[0])[:3])
 
 
@@ -24,7 +24,7 @@ def require_supported_versions() -> None:
         ("torch", str(torch.__version__), OLDEST_TORCH),
         ("jax", jax.__version__, OLDEST_JAX),
     ):
-        if _release(found) < _release(oldest):
+        if release(found) < release(oldest):
             raise ImportError(
                 f"hitorch needs {name} {oldest} or newer, but {name} {found} is installed. "
                 f"Upgrade it with: pip install --upgrade '{name}>={oldest}'"

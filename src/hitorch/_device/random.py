@@ -143,6 +143,16 @@ def next_word(generator: torch.Generator | None) -> Any:
     return word_from_cpu_generator(generator).numpy().view(np.uint64)
 
 
+def reserve_words(generator: torch.Generator, count: int) -> Any:
+    """The first of `count` consecutive words."""
+    word = next_word(generator)
+    if isinstance(generator, DeviceGenerator) and ACTIVE.trace is not None:
+        ACTIVE.trace.skip_words(generator, count - 1)
+    elif isinstance(generator, DeviceGenerator):
+        generator.take_words(count - 1)
+    return word
+
+
 def key_from_word(word: Any) -> jax.Array:
     halves = jnp.stack([word >> np.uint64(32), word]).astype(np.uint32)
     return jax.random.wrap_key_data(halves, impl="threefry2x32")

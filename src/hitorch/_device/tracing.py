@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from hitorch._compat.jax_runtime import JaxContext
 from hitorch._errors import TraceError
 
 if TYPE_CHECKING:
@@ -54,8 +55,15 @@ class Trace:
         """The value of a symbolic float that an operator reads."""
         raise NotImplementedError
 
+    def is_host_constant(self, tensor: torch.Tensor) -> bool:
+        """Whether a CPU tensor has the same value each time that the program runs."""
+        return True
+
     def random_word(self, generator: torch.Generator) -> Any:
         """A uint64 that no earlier draw from `generator` has used."""
+        raise NotImplementedError
+
+    def skip_words(self, generator: Any, count: int) -> None:
         raise NotImplementedError
 
     def save_random_state(self, generator: Any, state: torch.Tensor) -> None:
@@ -89,6 +97,8 @@ ENDED = Trace()
 
 class _Active(threading.local):
     trace: Trace | None = None
+    # Where the tracers of `trace` live.
+    jax_context: Any = None
 
 
 ACTIVE = _Active()
@@ -96,11 +106,12 @@ ACTIVE = _Active()
 
 @contextlib.contextmanager
 def tracing(trace: Trace | None) -> Iterator[None]:
-    outer, ACTIVE.trace = ACTIVE.trace, trace
+    outer = ACTIVE.trace, ACTIVE.jax_context
+    ACTIVE.trace, ACTIVE.jax_context = trace, JaxContext()
     try:
         yield
     finally:
-        ACTIVE.trace = outer
+        ACTIVE.trace, ACTIVE.jax_context = outer
 
 
 _FRAMEWORK_FOLDERS = tuple(

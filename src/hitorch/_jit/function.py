@@ -6,12 +6,15 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import torch
 
 from hitorch._boundary.host_program import GuardFailed
+from hitorch._boundary.nested.passes import is_differentiating
 from hitorch._boundary.operands import CallState, Captured
 from hitorch._boundary.record import record
 from hitorch._boundary.snapshot import Forwarding, Snapshot
+from hitorch._compat.jax_runtime import context_mesh
 from hitorch._compat.torch_dispatch import float32_matmul_precision, hidden_from_dynamo
 from hitorch._compat.torch_tracing import (
     default_device_override,
@@ -54,6 +57,8 @@ def _settings() -> tuple[tuple[str, Any], ...]:
         ("the default device", default_device_override()),
         ("the current device", CURRENT.index),
         ("the float32 matmul precision", float32_matmul_precision()),
+        ("JAX's 64-bit mode", jax.enable_x64.value),
+        ("the mesh of jax.set_mesh", context_mesh()),
         ("the count of registered lowerings", lowerings_version()),
     )
 
@@ -118,6 +123,8 @@ class JitFunction(Forwarding):
         if torch.compiler.is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
         if ACTIVE.trace is not None or Process.lost_jax or under_torch_transform():
+            return self.__wrapped__(*args, **kwargs)
+        if is_differentiating():  # which may want logs, or a second derivative
             return self.__wrapped__(*args, **kwargs)
         with _CALL_LOCK:
             named, settings = self._describe(args, kwargs)

@@ -1,0 +1,90 @@
+"""Slicing and stacking nests of values along axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hitorch._values.structure import Structure, stacking_axes, tensor_types
+from hitorch._values.types import HiType, TensorType, component_axes
+
+
+def gradient_flags(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    return [torch.is_grad_enabled() and each.requires_grad for each in tensors]
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> int:
+    return max((each.device.index or 0 for each in tensors), default=0)
+
+
+def is_axis(spec: Any) -> bool:
+    return spec is None or isinstance(spec, int)
+
+
+def _sizes(ty: HiType, spec: Any, option: str) -> set[int]:
+    """The lengths of the axes that `spec` maps."""
+    if spec is None:
+        return set()
+    if type(ty).dec_rank is HiType.dec_rank:
+        pairs = [
+            pair for pair in zip(ty.lo_ty(), ty.spread(spec), strict=True) if pair[1] is not None
+        ]
+        if any(not -each.ndim <= axis < each.ndim for each, axis in pairs):
+            raise ValueError(
+                f"{option} asks for axis {spec} of a {ty.str_short()}, which has no such axis. "
+                "Use None for what is not mapped."
+            )
+        return {each.shape[axis] for each, axis in pairs}
+    sliced = ty.dec_rank(None, spec)  # type: ignore[arg-type]
+    pairs = list(zip(ty.lo_ty(), component_axes(sliced, spec), strict=True))
+    return {each.shape[axis] for each, axis in pairs if axis is not None}
+
+
+def sliced(
+    structure: Structure, specs: Sequence[Any], size: int | None, option: str, size_option: str
+) -> tuple[Structure, list[int | None], int]:
+    """The structure of one slice, the axis of each tensor, and how many slices there are."""
+    pairs = list(zip(structure.value_types, specs, strict=True))
+    sizes = set().union(*(_sizes(ty, spec, option) for ty, spec in pairs))
+    sizes |= set() if size is None else {size}
+    if len(sizes) != 1:
+        raise ValueError(
+            f"The mapped axes must all have one size, but {option} gives {sorted(sizes)} for "
+            f"{structure}. Map at least one tensor or pass {size_option}, and make them agree."
+        )
+    (size,) = sizes
+    types = [ty if spec is None else ty.dec_rank(size, spec) for ty, spec in pairs]
+    axes = [
+        axis for ty, (_, spec) in zip(types, pairs, strict=True) for axis in stacking_axes(ty, spec)
+    ]
+    part = structure.with_types(types)
+    if (expected := _without_axes(structure.types, axes)) != part.types:
+        raise TypeError(
+            f"Slicing {structure} gives tensors {expected}, but the types' `dec_rank` gives "
+            f"{part.types}. Make `dec_rank` and `inc_rank` agree with `lo_ty`."
+        )
+    return part, axes, size
+
+
+def _without_axes(types: Sequence[TensorType], axes: Sequence[int | None]) -> list[TensorType]:
+    return [
+        ty if axis is None else ty.update(shape=ty.shape[:axis] + ty.shape[axis + 1 :])
+        for ty, axis in zip(types, axes, strict=True)
+    ]
+
+
+def stacked(
+    structure: Structure, specs: Sequence[Any], size: int
+) -> tuple[Structure, list[int | None]]:
+    """The structure of `size` such nests together, and the axis of each tensor."""
+    pairs = list(zip(structure.value_types, specs, strict=True))
+    for ty, spec in pairs:
+        ndim = min((each.ndim for each in tensor_types(ty)), default=0)
+        if isinstance(spec, int) and not -ndim - 1 <= spec <= ndim:
+            raise ValueError(f"out_axes is {spec}, which is out of range for a {ty.str_short()}.")
+    types = [ty if spec is None else ty.inc_rank(size, spec) for ty, spec in pairs]
+    return structure.with_types(types), [axis for pair in pairs for axis in stacking_axes(*pair)]
+
+
+def leading_specs(structure: Structure) -> list[Any]:
+    return [ty.leading_axis_spec() for ty in structure.value_types]

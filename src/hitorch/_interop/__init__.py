@@ -1,0 +1,1 @@
+"""Crossing between torch and JAX, for values and for functions."""

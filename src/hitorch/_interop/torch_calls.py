@@ -1,0 +1,143 @@
+"""A torch function, called under JAX's transformations."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import lax
+
+from hitorch._boundary.nested.body import Body, Terms, record_body
+from hitorch._boundary.nested.sealing import run_compiled
+from hitorch._compat.jax_primitives import report_failure
+from hitorch._compat.jax_runtime import typed_manual_axes, under_jax_trace, varying_axes
+from hitorch._errors import TraceError
+from hitorch._interop.jax_calls import build_arrays, flatten_arrays, narrowed_all
+from hitorch._ops.checks import Failure
+from hitorch._ops.promotion import is_inexact
+from hitorch._ops.scope import auto_axes
+from hitorch._values.containers import map_nest
+from hitorch._values.structure import Structure, flatten
+
+
+class Options(NamedTuple):
+    name: str
+    check_bounds: bool
+    # What to tell a user whose function draws without a key, or changes what it captured.
+    key_remedy: str
+    pure_remedy: str
+
+
+def widened(nest: Any) -> Any:
+    """32-bit JAX has int32 where torch has int64, which many of its operators insist on."""
+
+    def widen(leaf: Any) -> Any:
+        return leaf.long() if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.int32 else leaf
+
+    return map_nest(widen, nest)
+
+
+def call_torch(
+    options: Options,
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    key: Any = None,
+    reachable: Sequence[Any] = (),
+) -> Any:
+    arrays, structure = flatten_arrays((args, kwargs))
+    bodies: list[Body] = []
+
+    def flat(key: Any, *arrays: Any) -> tuple[list[Any], Any]:
+        bodies.append(_record(options, fn, structure, reachable))
+        return _call(bodies[-1], arrays, _words(options, bodies[-1], key))
+
+    with auto_axes():
+        if under_jax_trace():
+            results, failed = flat(key, *arrays)
+        else:
+            results, failed = run_compiled(flat, key, *arrays)
+        if options.check_bounds and (failures := bodies[-1].failures):
+            code = report_failure(failed, functools.partial(_raise, failures))
+            if isinstance(code, jax.core.Tracer):
+                results = [_spoiled(each, code >= 0) for each in results]
+    return build_arrays(bodies[-1].result, results)
+
+
+def _raise(failures: Sequence[Failure], index: int) -> None:
+    raise failures[index].exception()
+
+
+def _spoiled(array: Any, failed: Any) -> Any:
+    """Keeps the check alive, in the gradient too, and shows where a program cannot raise."""
+    if is_inexact(array.dtype):
+        return array * jnp.where(failed, np.nan, 1).astype(array.dtype)
+    if array.dtype == bool:
+        return array & ~failed
+    info = jnp.iinfo(array.dtype)
+    return jnp.where(failed, np.asarray(info.min or info.max, array.dtype), array)
+
+
+def _record(options: Options, fn: Any, structure: Structure, reachable: Sequence[Any]) -> Body:
+    narrow, count = not jax.enable_x64.value, len(structure.types)
+
+    def run(args: Any, kwargs: Any) -> Any:
+        if not narrow:
+            return fn(*args, **kwargs)
+        args, kwargs = widened((args, kwargs))
+        tensors, result = narrowed_all(*flatten(fn(*args, **kwargs)), options.check_bounds)
+        return result.build(tensors)
+
+    terms = Terms(
+        options.name,
+        pure_remedy=options.pure_remedy,
+        private_arguments=count,
+        narrow=narrow,
+        numbers=False,
+    )
+    with torch.enable_grad():
+        return record_body(terms, run, structure, [True] * count, reachable)
+
+
+def _words(options: Options, body: Body, key: Any) -> dict[Any, Any]:
+    if body.draws and key is None:
+        raise TraceError(
+            f"The function given to {options.name} draws random numbers, as dropout does in "
+            f"training mode, and JAX would repeat them in every call. {options.key_remedy}"
+        )
+    words = {}
+    for number, generator in enumerate(body.draws):
+        halves = jax.random.bits(jax.random.fold_in(key, number), (2,), np.uint32)
+        is_packed = body.terms.narrow
+        words[generator] = halves if is_packed else lax.bitcast_convert_type(halves, np.uint64)
+    return words
+
+
+def _call(body: Body, arrays: Sequence[Any], words: dict[Any, Any]) -> tuple[list[Any], Any]:
+    if not (axes := typed_manual_axes()):
+        results, _, failed = body(arrays, words)
+        return results, failed
+    # Autograd cannot tell a value that all devices share from one that varies, so in the function
+    # all vary. The types of the results are then set right.
+    given = body.given | words | {("argument", n): each for n, each in enumerate(arrays)}
+    variation = body.variation({key: varying_axes(each) for key, each in given.items()})
+    given = {key: _varying(each, axes) for key, each in given.items()}
+    results, _, failed = body([], given)
+    shared = [_shared(y, axes - varies) for y, varies in zip(results, variation[:-1], strict=True)]
+    return shared, lax.pmax(failed, tuple(axes))
+
+
+def _varying(array: Any, axes: frozenset[Any]) -> Any:
+    missing = axes - varying_axes(array)
+    return lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def _shared(array: Any, axes: frozenset[Any]) -> Any:
+    """A value that is equal along `axes`, with a type that says so."""
+    if not (names := tuple(sorted(axes & varying_axes(array), key=str))):
+        return array
+    first = jnp.where(lax.axis_index(names) == 0, array, jnp.zeros_like(array))
+    return lax.psum(first, names).astype(array.dtype)

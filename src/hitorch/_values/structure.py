@@ -1,0 +1,203 @@
+"""Taking a nest of values apart into tensors, and putting it together again."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from hitorch._values.containers import Same, flatten_nest
+from hitorch._values.tangents import adds_by_component, carriers_of, groups_of, with_carriers
+from hitorch._values.types import (
+    HiType,
+    TensorType,
+    component_axes,
+    components_of,
+    is_inexact,
+    is_registered,
+    typeof,
+)
+
+_NUMBERS = (bool, int, float, complex, np.generic, np.ndarray)
+
+
+def tensor_types(ty: HiType) -> list[TensorType]:
+    """What a value is taken apart into: its components, and then its carriers."""
+    tangents = [group.tangent for group in groups_of(ty) if group.tangent is not None]
+    return [*ty.lo_ty(), *(each for tangent in tangents for each in tangent.lo_ty())]
+
+
+def _by_group(ty: HiType, items: Sequence[Any]) -> Iterator[tuple[Any, list[Any], list[Any]]]:
+    """`(tangent type, components, carriers)` from items in the order of `tensor_types`."""
+    components, carriers = iter(items), iter(items[len(ty.lo_ty()) :])
+    for count, tangent in groups_of(ty):
+        extra = itertools.islice(carriers, len(tangent.lo_ty()) if tangent else 0)
+        yield tangent, list(itertools.islice(components, count)), list(extra)
+
+
+def gradient_positions(ty: HiType) -> list[int]:
+    """Which of a value's tensors have the components of its tangent as their gradients."""
+    types = tensor_types(ty)
+    return [
+        position
+        for tangent, components, carriers in _by_group(ty, range(len(types)))
+        for position in (carriers if tangent else components)
+        if is_inexact(types[position].dtype)
+    ]
+
+
+def take_apart(ty: HiType, value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    components, carriers = [], []
+    for tangent, group, _ in _by_group(ty, components_of(ty, value)):
+        if tangent is not None:
+            carriers += carriers_of(group, tangent)
+            group = [each.detach() for each in group]
+        components += group
+    return components + carriers
+
+
+def put_together(ty: HiType, tensors: Sequence[torch.Tensor]) -> Any:
+    if type(ty) is TensorType:
+        return tensors[0]
+    groups = (with_carriers(group, carriers) for _, group, carriers in _by_group(ty, tensors))
+    return ty.raise_val(*itertools.chain.from_iterable(groups))
+
+
+def require_plain_sums(ty: HiType, transformation: str) -> None:
+    for _, tangent in groups_of(ty):
+        if tangent is not None and not adds_by_component(tangent):
+            raise TypeError(
+                f"{transformation} adds gradients component by component, and "
+                f"{type(tangent).__name__}.vspace_add does otherwise. Make the value inside the "
+                "transformed function, or give it a tangent type with the ordinary sum."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A nest without its tensors. Each leaf is a type, or something static."""
+
+    treedef: Any
+    leaves: tuple[HiType | Same, ...]
+
+    @property
+    def value_types(self) -> list[HiType]:
+        return [each for each in self.leaves if isinstance(each, HiType)]
+
+    @property
+    def types(self) -> list[TensorType]:
+        return [each for ty in self.value_types for each in tensor_types(ty)]
+
+    def split(self, items: Sequence[Any]) -> list[list[Any]]:
+        """One list for each of `value_types`, from one item for each tensor."""
+        rest = iter(items)
+        return [list(itertools.islice(rest, len(tensor_types(ty)))) for ty in self.value_types]
+
+    def fill(self, values: Any) -> Any:
+        """The nest with one of `values` for each of `value_types`."""
+        rest = iter(values)
+        leaves = [each.value if isinstance(each, Same) else next(rest) for each in self.leaves]
+        return self.treedef.unflatten(leaves)
+
+    def fill_tangents(self, tangents: Any) -> Any:
+        """`fill`, with None for what is static."""
+        rest = iter(tangents)
+        return self.treedef.unflatten(
+            None if isinstance(x, Same) else next(rest) for x in self.leaves
+        )
+
+    def build(self, tensors: Sequence[torch.Tensor]) -> Any:
+        return self.fill(map(put_together, self.value_types, self.split(tensors)))
+
+    @property
+    def gradient_positions(self) -> list[int]:
+        parts = zip(self.value_types, self.split(range(len(self.types))), strict=True)
+        return [positions[n] for ty, positions in parts for n in gradient_positions(ty)]
+
+    def with_types(self, types: Any) -> "Structure":
+        rest = iter(types)
+        leaves = (each if isinstance(each, Same) else next(rest) for each in self.leaves)
+        return Structure(self.treedef, tuple(leaves))
+
+    def specs(self, prefix: Any, option: str, is_spec: Callable[[Any], bool]) -> list[Any]:
+        """One entry of `prefix` for each of `value_types`."""
+        try:
+            found = _spread(prefix, self.treedef, is_spec)
+        except ValueError:
+            raise ValueError(
+                f"{option} is {prefix!r}, which is no prefix of the values it describes: {self}."
+            ) from None
+        pairs = zip(found, self.leaves, strict=True)
+        return [spec for spec, leaf in pairs if isinstance(leaf, HiType)]
+
+    def __str__(self) -> str:
+        shown = [_Shown(each.str_short()) for each in self.value_types]
+        return repr(self.fill(shown))
+
+
+class _Shown(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _spread(prefix: Any, treedef: Any, is_spec: Callable[[Any], bool]) -> list[Any]:
+    if treedef.node_data() is None and not isinstance(prefix, tuple | list | dict):
+        return [prefix]
+    if is_spec(prefix) or is_registered(prefix):
+        return [prefix] * treedef.num_leaves
+    if isinstance(prefix, dict) and treedef.node_data() is not None:
+        children = [prefix[key] for key in treedef.node_data()[1] or () if key in prefix]
+    elif isinstance(prefix, tuple | list):
+        children = list(prefix)
+    elif jax.tree_util.all_leaves([prefix]):
+        return [prefix] * treedef.num_leaves
+    else:
+        children = list(jax.tree_util.flatten_one_level(prefix)[0])
+    pairs = zip(children, treedef.children(), strict=True)
+    return [spec for child, part in pairs for spec in _spread(child, part, is_spec)]
+
+
+def flatten(nest: Any, *, numbers: bool = False) -> tuple[list[torch.Tensor], Structure]:
+    """With `numbers`, Python's and NumPy's become tensors. Otherwise they are static."""
+    leaves, treedef = flatten_nest(nest)
+    tensors: list[torch.Tensor] = []
+    described: list[HiType | Same] = []
+    for leaf in leaves:
+        if numbers and isinstance(leaf, _NUMBERS):
+            leaf = torch.as_tensor(leaf).to("jax")
+        ty = typeof(leaf) if isinstance(leaf, torch.Tensor) or is_registered(leaf) else None
+        if isinstance(ty, HiType):
+            tensors += take_apart(ty, leaf)
+        described.append(ty if isinstance(ty, HiType) else Same(leaf))
+    return tensors, Structure(treedef, tuple(described))
+
+
+def stacking_axes(ty: HiType, spec: Any) -> list[int | None]:
+    """Along which axis `spec` stacks each of the `tensor_types` of `ty`."""
+    if spec is None:
+        return [None] * len(tensor_types(ty))
+    axes = component_axes(ty, spec)
+    if len(axes) < len(single := tensor_types(ty)):
+        size = 1 + max((size for each in single for size in each.shape), default=1)
+        carriers = tensor_types(ty.inc_rank(size, spec))[len(axes) :]
+        axes += [each.shape.index(size) if size in each.shape else None for each in carriers]
+    return axes
+
+
+def joined(*parts: Structure) -> Structure:
+    """The structure of a tuple of such nests."""
+    treedef = jax.tree_util.treedef_tuple([each.treedef for each in parts])
+    return Structure(treedef, tuple(leaf for each in parts for leaf in each.leaves))
+
+
+def parts_of(structure: Structure) -> list[Structure]:
+    rest = iter(structure.leaves)
+    return [
+        Structure(child, tuple(itertools.islice(rest, child.num_leaves)))
+        for child in structure.treedef.children()
+    ]
