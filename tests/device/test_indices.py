@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import assert_same, count_compilations, ramp, rand, run_python
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import hitorch
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
@@ -120,6 +121,18 @@ def test_a_model_across_two_devices_trains(how):
     assert_same(results, train("cpu", "cpu", "eager"))
     for each, index in zip(results, (1, 1, 1, 2, 2), strict=True):
         assert_on(each, index)
+
+
+def test_autocast_and_recomputation_on_another_device():
+    def gradient(device):
+        torch.manual_seed(0)
+        net = nn.Linear(2, 2).to(device)
+        with torch.autocast("jax", torch.bfloat16):
+            block = nn.Sequential(net, nn.Dropout())
+            checkpoint(block, rand(4, 2).to(device), use_reentrant=False).sum().backward()
+        return net.weight.grad
+
+    assert_same(gradient("jax:1"), gradient("jax:0"))
 
 
 def test_saving_and_loading():

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 from sharding_support import array_of, assert_sharded, make_mesh
 from support import assert_same, count_compilations, run_python
 
-from hitorch.sharding import init_sharded, shard, sharding_of
+import hitorch
+from hitorch.sharding import init_sharded, shard, shard_module, sharding_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 4
@@ -65,6 +66,18 @@ def test_the_loop_gives_the_losses_of_the_cpu(strategy, compiled, kind):
             if strategy == "fsdp":
                 sizes = [each.data.nbytes for each in array_of(tensor).addressable_shards]
                 assert sizes == [tensor.nbytes // 8] * 8
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("where", ["mesh", "jax:1"])
+def test_compiled_generation(where):
+    model, ids = example()["make_model"]().eval(), torch.tensor([[3, 4, 5]])
+    expected = model.generate(ids, max_new_tokens=5)
+    axes, rules = example()["STRATEGIES"]["tensor"]
+    model = shard_module(model, make_mesh(**axes), rules) if where == "mesh" else model.to(where)
+    tokens = hitorch.compile_generate(model).generate(ids.to(model.device), max_new_tokens=5)
+    assert_same(tokens, expected)
+    assert (tokens.device, model.generate.cache_info().compiles) == (model.device, 2)
 
 
 @pytest.mark.full
