@@ -29,7 +29,9 @@ def tensor_parallel(other_axis=None):
     by_outputs, by_inputs = P("model", other_axis), P(other_axis, "model")
     rules = {f"{name}_proj.weight": by_outputs for name in ("q", "k", "v", "gate", "up")}
     rules |= {"o_proj.weight": by_inputs, "down_proj.weight": by_inputs}
-    return rules | {"embed_tokens.weight": by_outputs, "lm_head.weight": by_outputs, "*": P()}
+    # Splitting the embedding's width would make XLA split activations so too, and not by batch.
+    by_tokens = P(("model", other_axis) if other_axis else "model")
+    return rules | {"embed_tokens.weight": by_tokens, "lm_head.weight": by_outputs, "*": P()}
 
 
 # The sizes of the mesh's axes, and the rules.

@@ -1,5 +1,7 @@
 """Sharded tensors under `hitorch.jit`."""
 
+import re
+
 import jax
 import pytest
 import torch
@@ -143,6 +145,19 @@ def test_slices_of_a_sharded_dataset_and_failed_checks():
     expected[2:4] *= 2
     assert_same(table, expected)
     assert_sharded(table, mesh, P("a"))
+
+
+def test_views_of_split_heads_need_no_communication():
+    def rotate(x):
+        heads = x.view(4, 3, 4, 6).transpose(1, 2)
+        turned = torch.cat([-heads[..., 3:], heads[..., :3]], -1)
+        return turned.transpose(1, 2).reshape(12, 24) * 2
+
+    mesh, compiled = make_mesh(a=2, b=2), hitorch.jit(rotate)
+    x = shard(rand(12, 24), mesh, P("a", "b"))
+    assert not re.search("all-|collective", compiled.lower(x).compile().as_text())
+    assert_same(compiled(x), rotate(rand(12, 24)))
+    assert_sharded(compiled(x), mesh, P("a", "b"))
 
 
 def test_two_meshes_are_refused_by_name():

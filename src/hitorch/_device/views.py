@@ -224,10 +224,14 @@ def _find_window(
         if merged and merged[-1][1] == count * stride:
             count *= merged.pop()[0]
         merged.append((count, stride))
-    units = [total]
-    for _, stride in merged:
-        units.append(math.gcd(units[-1], stride))
-    return _fit(total, sorted({*units[1:], 1}, reverse=True), merged, offset) or (None, (offset,))
+    # Then the view's own. Of two split axes that are merged, XLA would have to gather one.
+    for axes in (runs, merged):
+        units = [total]
+        for _, stride in axes:
+            units.append(math.gcd(units[-1], stride))
+        if found := _fit(total, sorted({*units[1:], 1}, reverse=True), axes, offset):
+            return found
+    return None, (offset,)
 
 
 _intern = functools.lru_cache(maxsize=16384)(View)
