@@ -171,7 +171,7 @@ def _scatter(
     if not index.size:
         return x
     axis, target, index = wrap_dim(dim, x.ndim), jnp.atleast_1d(x), jnp.atleast_1d(index)
-    where: list[Any] = list(jnp.indices(index.shape, index.dtype, sparse=True))
+    where = list(jnp.ix_(*(lax.iota(index.dtype, size) for size in index.shape)))
     where[axis] = checked_index(index, target.shape[axis], "scatter", RuntimeError)
     values = _corner(source, index.shape) if source.ndim else source
     if reduce is None:
