@@ -1,13 +1,15 @@
 """The parts of `torch.export` and of torch's symbolic shapes that have no public name."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo.source
 import torch._guards
 import torch._subclasses
+import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -59,6 +61,23 @@ def new_size(shape_env: ShapeEnv, name: str, example: int) -> Any:
 def primitive_in_aten(op: Any) -> Callable[..., Any] | None:
     """torch's decompositions end in `prims` operators, each of which has a definition in ATen."""
     return getattr(op, "impl_aten", None)
+
+
+class _Bystander(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def formulas_for_tracing() -> Iterator[None]:
+    """Some backward formulas read values, unless a dispatch mode shows that they are traced."""
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.PythonTLSSnapshot, False),
+        _Bystander(),
+    ):
+        yield
 
 
 def spec_children(spec: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from jax.export import is_symbolic_dim
 
+from hitorch._compat.jax_calls import call_in_64_bits
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export import structure
@@ -17,6 +18,7 @@ from hitorch._export.evaluation import Results, evaluate, sizes_of
 from hitorch._export.gradients import Static, with_backward
 from hitorch._export.graph import Graph
 from hitorch._export.interpreter import Purpose
+from hitorch._export.on_device import key_from_data
 from hitorch._export.sizes import is_symbolic
 from hitorch._export.tensors import to_array, to_numpy
 from hitorch._ops.checks import check, collect_checks
@@ -97,6 +99,23 @@ class _Call(NamedTuple):
     constants: tuple[tuple[Any, str], ...]
 
 
+class _PullBack(NamedTuple):
+    """From the results at the positions `reached` to the inputs at the positions `wanted`."""
+
+    wanted: tuple[int, ...]
+    reached: tuple[int, ...]
+
+    def of(self, fn: Any, *arrays: Any) -> Any:
+        inputs, cotangents = arrays[: -len(self.reached)], arrays[-len(self.reached) :]
+
+        def run(*variables: Any) -> tuple[Any, ...]:
+            varied = dict(zip(self.wanted, variables, strict=True))
+            results = jax.tree.leaves(fn(*(varied.get(n, x) for n, x in enumerate(inputs))))
+            return tuple(results[n] for n in self.reached)
+
+        return jax.vjp(run, *(inputs[n] for n in self.wanted))[1](cotangents)
+
+
 class JaxFunction:
     """`fn(state, args, kwargs=None, *, key=None)`. See `hitorch.export.to_jax`."""
 
@@ -113,8 +132,7 @@ class JaxFunction:
                 "new values. Pass mutable_args=True."
             )
         self._graph, self._mutable, self._mutable_args = graph, mutable, mutable_args
-        self._forward = jax.jit(self._values, static_argnums=0)
-        self._backward = jax.jit(self._gradients, static_argnums=(0, 1))
+        self._compiled = jax.jit(self._derivative, static_argnums=(0, 1))
         self.__name__ = "exported_program"
 
     def __call__(
@@ -188,19 +206,23 @@ class JaxFunction:
             )
         return _key_data(key)
 
-    def _run(self, call: _Call, arrays: Sequence[Any]) -> Results:
+    def _differentiable(self, call: _Call, steps: tuple[_PullBack, ...], arrays: Any) -> Any:
         def forward(*arrays: Any) -> Any:
             with lowering_scope():
-                return self._forward(call, *arrays)
+                return self._compiled(call, steps, *arrays)
 
         def backward(arrays: Sequence[Any], wanted: tuple[int, ...], cotangents: Any) -> Any:
-            with lowering_scope():
-                return self._backward(call, wanted, arrays, cotangents)
+            reached = tuple(n for n, each in enumerate(cotangents) if each is not None)
+            given = [*arrays, *(cotangents[n] for n in reached)]
+            return self._differentiable(call, (*steps, _PullBack(wanted, reached)), given)
 
+        return with_backward(forward, backward, arrays)
+
+    def _run(self, call: _Call, arrays: Sequence[Any]) -> Results:
         # A NumPy array keeps its 64 bits on the way in.
         with jax.enable_x64(True):
             arrays = [jnp.asarray(each) for each in arrays]
-        results, code, failures = with_backward(forward, backward, arrays)
+        results, code, failures = self._differentiable(call, (), arrays)
         if code is None:
             return results
 
@@ -221,44 +243,36 @@ class JaxFunction:
         ]
         for constant, path in call.constants:
             value = next(feed)
-            check(value == constant, ValueError, structure.constant_mismatch(constant, path))
-        key = jax.random.wrap_key_data(next(feed), impl="threefry2x32")
+            rounded = cast(constant, value.dtype) if is_inexact(value.dtype) else constant
+            check(value == rounded, ValueError, structure.constant_mismatch(constant, path))
+        key = key_from_data(next(feed))
         results = evaluate(graph, state, inputs, key, purpose)
         return jax.tree.map(_narrowed, results) if call.is_narrow else results
 
-    def _values(self, call: _Call, *arrays: Any) -> Any:
-        purpose = Purpose(keeps_composites=not _has_symbols(call, arrays))
+    def _values(self, call: _Call, purpose: Purpose, *arrays: Any) -> Any:
         with collect_checks() as checks:
             results = self._evaluate(call, arrays, purpose)
         return results, checks.first_failure(), Static(tuple(checks.failures))
 
-    def _gradients(
-        self, call: _Call, wanted: tuple[int, ...], arrays: Sequence[Any], cotangents: Any
-    ) -> Any:
-        if self._graph.hidden_write:
+    def _derivative(self, call: _Call, steps: tuple[_PullBack, ...], *arrays: Any) -> Any:
+        """The program itself, pulled back once for each of `steps`."""
+        is_symbolic = _has_symbols(call, arrays)
+        if steps and self._graph.hidden_write:
             raise UnsupportedOperator(
                 f"The program cannot be differentiated: {self._graph.hidden_write} writes to a "
                 "tensor that has a gradient, under no_grad or while that has a detached alias. "
                 "Use the out-of-place operator, or hitorch.extract_jax on the module."
             )
-        if _has_symbols(call, arrays):
+        if steps and is_symbolic:
             raise UnsupportedOperator(
                 "The gradient of an exported program needs sizes that are known, but these are "
                 "symbolic. Export the gradient for fixed sizes."
             )
-        reached = [n for n, each in enumerate(cotangents) if each is not None]
-
-        def run(*variables: Any) -> list[Any]:
-            varied = dict(zip(wanted, variables, strict=True))
-            with collect_checks():
-                results = self._evaluate(
-                    call,
-                    [varied.get(n, each) for n, each in enumerate(arrays)],
-                    Purpose(is_gradient=True, keeps_composites=False),
-                )
-            return [jax.tree.leaves(results)[n] for n in reached]
-
-        return jax.vjp(run, *(arrays[n] for n in wanted))[1]([cotangents[n] for n in reached])
+        purpose = Purpose(is_gradient=bool(steps), keeps_composites=not (steps or is_symbolic))
+        fn = functools.partial(self._values, call, purpose)
+        for step in steps:
+            fn = functools.partial(step.of, fn)
+        return call_in_64_bits(fn, arrays)
 
 
 def _has_symbols(call: _Call, arrays: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from hitorch._compat.torch_dispatch import OpOverload, schema_of
 from hitorch._compat.torch_export import set_grad_enabled
 from hitorch._device.inference import leaves
-from hitorch._device.schemas import bind_arguments, is_written
+from hitorch._device.schemas import bind_arguments, may_be_written
 from hitorch._export.composites import define_mark
 from hitorch._ops.registry import aten
 
@@ -26,6 +26,7 @@ _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 class _Storage:
     has_gradient: bool
     is_detached: bool = False
+    is_written: bool = False
 
 
 class GradMarks:
@@ -38,7 +39,9 @@ class GradMarks:
     def __init__(self, module: GraphModule, has_gradient: Sequence[bool]) -> None:
         self.hidden_write: str | None = None
         self._enabled = True
-        self._mark(module, [_Storage(each) for each in has_gradient])
+        inputs = [_Storage(each) for each in has_gradient]
+        self._mark(module, inputs)
+        self.written = [each.is_written for each in inputs]
 
     def _mark(self, module: GraphModule, operands: Sequence[Any]) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
@@ -78,7 +81,7 @@ class GradMarks:
 
     def _visit_operator(self, node: Node, op: OpOverload, storages: dict[Node, Any]) -> _Storage:
         schema, arguments = schema_of(op), bind_arguments(op, node.args, node.kwargs)
-        for argument in filter(is_written, schema.arguments if op not in _DETACHING else ()):
+        for argument in filter(may_be_written, schema.arguments if op not in _DETACHING else ()):
             for each in leaves(arguments[argument.name]):
                 if isinstance(storage := storages.get(each), _Storage):
                     self._note_write(op, each, storage)
@@ -97,6 +100,7 @@ class GradMarks:
         return _Storage(self._enabled and any(getattr(s, "has_gradient", False) for s in sources))
 
     def _note_write(self, op: OpOverload, written: Node, storage: _Storage) -> None:
+        storage.is_written = True
         value = written.meta.get("val")
         if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
             if storage.has_gradient and (storage.is_detached or not self._enabled):

@@ -1,10 +1,11 @@
 """An `ExportedProgram` as a functional graph of ATen operators, and what goes in and out of it."""
 
+import collections
 import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import GraphModule, Node
 
-from hitorch._compat.torch_dispatch import has_kernel
-from hitorch._compat.torch_export import guard_function, shape_env_of, with_own_graph
+from hitorch._compat.torch_dispatch import OpOverload, has_kernel, schema_of
+from hitorch._compat.torch_export import (
+    HigherOrderOperator,
+    guard_function,
+    shape_env_of,
+    with_own_graph,
+)
 from hitorch._device.dispatch import KERNELS
 from hitorch._device.tracing import tracing
 from hitorch._errors import UnsupportedOperator
@@ -44,7 +50,7 @@ class Graph:
                 "Make one with torch.export.export(module, example_args)."
             )
         for spec in program.graph_signature.input_specs:
-            if spec.kind not in (*_STATE, InputKind.USER_INPUT):
+            if spec.kind not in (*_STATE, InputKind.USER_INPUT, InputKind.TOKEN):
                 raise UnsupportedOperator(
                     f"The program needs {spec.arg.name}, a {spec.kind.name.lower()}, and only "
                     "tensors can be exported to JAX. Keep that state in buffers."
@@ -53,10 +59,12 @@ class Graph:
             recovered = _guards_of_loaded(program)
             functional, self.hidden_write = _functional(program, composites)
         self.module = functional.graph_module
+        for module in _modules(self.module):
+            _unwrap_effects(module)
         self.state: dict[str, torch.Tensor] = {}
         self.parameters: set[str] = set()
         self.inputs: list[Input] = []
-        # For each placeholder: a name in `state`, a position in `inputs`, or None for a constant.
+        # For each placeholder: a name in `state`, a position in `inputs`, or None for the rest.
         self.sources: list[str | int | None] = []
         self._read_inputs(functional)
         # Positions among the results of `module`.
@@ -94,6 +102,8 @@ class Graph:
                 if spec.kind is InputKind.PARAMETER:
                     self.parameters.add(name)
                 self.sources.append(name)
+            elif spec.kind is InputKind.TOKEN:
+                self.sources.append(None)
             elif isinstance(spec.arg, ConstantArgument):
                 leaves.append({"constant": spec.arg.value})
                 self.sources.append(None)
@@ -120,30 +130,13 @@ class Graph:
             elif isinstance(source := sources.get(str(spec.target)), int):
                 self.input_updates[source] = position
             elif source is not None:
-                self._refuse_shared_update(source)
                 self.state_updates[source] = position
-            else:
+            elif spec.kind is not OutputKind.TOKEN:
                 raise UnsupportedOperator(
                     f"The program has a {spec.kind.name.lower()} among its results, which cannot "
                     "be exported to JAX. Export a forward pass without side effects."
                 )
         self.out_tree = structure.describe(program.call_spec.out_spec, iter(leaves))
-
-    def _refuse_shared_update(self, name: str) -> None:
-        storage = self.state[name].untyped_storage()
-        placeholders = self.module.graph.find_nodes(op="placeholder")
-        sharers = [
-            node.name
-            for node, source in zip(placeholders, self.sources, strict=True)
-            if isinstance(source, str)
-            and ((source == name and node.users) or source != name)
-            and self.state[source].untyped_storage() is storage
-        ]
-        if len(sharers) > 1:
-            raise UnsupportedOperator(
-                f"The program updates {name}, whose memory it knows as each of {sharers}. The "
-                "others would miss the update. Give each buffer its own memory with .clone()."
-            )
 
 
 def _finite(bound: Any) -> float:
@@ -164,6 +157,23 @@ def _modules(module: GraphModule) -> list[GraphModule]:
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
+def _unwrap_effects(module: GraphModule) -> None:
+    """Tokens keep operators such as the checks of `torch.linalg` in order. So does running them."""
+    for node in list(module.graph.nodes):
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() == "with_effects":
+            token, op, *args = node.args
+            examples = node.meta["val"][1:]
+            is_tuple = isinstance(op, OpOverload) and len(schema_of(op).returns) > 1
+            node.target, node.args = op, tuple(args)
+            node.meta["val"] = examples if is_tuple else examples[0]
+            for user in list(node.users):
+                if user.args[1] and is_tuple:
+                    user.args = node, user.args[1] - 1
+                else:
+                    user.replace_all_uses_with(node if user.args[1] else token)
+                    module.graph.erase_node(user)
+
+
 def _functional(
     program: ExportedProgram, composites: Mapping[Any, Any] | None
 ) -> tuple[ExportedProgram, str | None]:
@@ -172,6 +182,7 @@ def _functional(
     kinds = [spec.kind for spec in program.graph_signature.input_specs]
     has_gradient = [kind in (InputKind.PARAMETER, InputKind.USER_INPUT) for kind in kinds]
     marks = GradMarks(program.graph_module, has_gradient)
+    _refuse_shared_updates(program, marks.written)
     for module in _modules(program.graph_module) if replacements else ():
         for node in module.graph.nodes:
             node.target = replacements.get(node.target, node.target)
@@ -185,6 +196,24 @@ def _functional(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # of torch's own use of its pytrees
         return program.run_decompositions(table), marks.hidden_write
+
+
+def _refuse_shared_updates(program: ExportedProgram, written: Sequence[bool]) -> None:
+    """A buffer under two names is fine as long as the graph uses only one."""
+    stored = {**program.state_dict, **program.constants}
+    specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    sharers: dict[Any, list[Any]] = collections.defaultdict(list)
+    for spec, node, is_written in zip(specs, nodes, written, strict=True):
+        if spec.kind in _STATE:
+            storage, *geometry = _identity(stored[str(spec.target)])
+            sharers[storage].append((spec.target, tuple(geometry), bool(node.users), is_written))
+    for found in sharers.values():
+        names, geometries, used, writes = zip(*found, strict=True)
+        if any(writes) and (len(set(geometries)) > 1 or sum(used) > 1):
+            raise UnsupportedOperator(
+                f"The program writes to memory that {list(names)} share, and in JAX the others "
+                "would miss the write. Give each its own memory with .clone()."
+            )
 
 
 def _guards_of_loaded(program: ExportedProgram) -> list[Any]:

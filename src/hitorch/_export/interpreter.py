@@ -1,7 +1,6 @@
 """Running a functional graph on JAX arrays, inside a JAX trace and `lowering_scope`."""
 
 import dataclasses
-import json
 import math
 import operator
 from collections.abc import Sequence
@@ -9,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import lax
 from torch.fx import GraphModule, Node
 
-from hitorch._compat.composites import composite_call
+from hitorch._compat.jax_calls import call_in_64_bits
 from hitorch._compat.torch_dispatch import OpOverload
 from hitorch._compat.torch_export import HigherOrderOperator
 from hitorch._device import host
@@ -23,7 +23,13 @@ from hitorch._export.composites import BEGIN, END
 from hitorch._export.control_flow import HIGHER_ORDER, Enclosed
 from hitorch._export.grad_marks import SET_GRAD
 from hitorch._export.numbers import Traced, apply, as_array, require, traced
-from hitorch._export.on_device import may_draw, run_on_device, run_with_autograd
+from hitorch._export.on_device import (
+    draws,
+    key_from_data,
+    may_draw,
+    run_on_device,
+    run_with_autograd,
+)
 from hitorch._export.operators import AS_STRIDED, Call, storage_owner
 from hitorch._export.sizes import Sizes, expression
 from hitorch._export.symbolic import decomposition_of, has_array_function
@@ -199,24 +205,22 @@ class Interpreter:
         needed = {owner for node, owner in owners.items() if node not in inside}
         needed.update(node for node in nodes if node.users.keys() - inside)
         escaping = [node for node in nodes if node in needed and node not in returned]
-        draws = any(
-            may_draw(node.target) or isinstance(node.target, HigherOrderOperator) for node in nodes
-        )
+        needs_key = any(map(_draws_within, nodes))
         operands = [x for each in sources for x in _arrays_in(values[each])]
         inner, enclosure, outer_key = dict(values), Enclosed(), self.key
 
         def body(*arrays: Any) -> list[Any]:
             feed = iter(arrays)
             inner.update({each: _with_arrays(values[each], feed) for each in sources})
-            self.key = jax.random.wrap_key_data(next(feed), impl="threefry2x32") if draws else None
+            self.key = key_from_data(next(feed) if needs_key else np.zeros(2, np.uint32))
             _, code = enclosure.run(self._run_nodes, nodes, inner)
             results = [x for each in [*returned, *escaping] for x in _arrays_in(inner[each])]
             return [*results, code] if enclosure.failures or not results else results
 
         try:
-            operands += [jax.random.key_data(outer_key)] if draws else []
+            operands += [jax.random.key_data(outer_key)] if needs_key else []
             description: Any = begin.args[1]
-            results = iter(composite_call(body, operands, **json.loads(description)))
+            results = iter(call_in_64_bits(body, operands, composite=description))
         finally:
             self.key = outer_key
         for node in [*returned, *escaping]:
@@ -224,6 +228,16 @@ class Interpreter:
             values.setdefault(node, value)
         for code in results:
             enclosure.report(code)
+
+
+def _draws_within(node: Node) -> bool:
+    inner = [
+        operator.attrgetter(str(each.target))(node.graph.owning_module)
+        for each in node.all_input_nodes
+        if each.op == "get_attr"
+    ]
+    graphs = [each.graph for each in inner if isinstance(each, GraphModule)]
+    return draws(node) or any(_draws_within(each) for graph in graphs for each in graph.nodes)
 
 
 def _matching_end(nodes: Sequence[Node], start: int) -> int:

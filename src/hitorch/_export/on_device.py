@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from hitorch._compat.torch_dispatch import OpOverload, unobserved
+from hitorch._compat.torch_export import formulas_for_tracing
 from hitorch._device import host
 from hitorch._device.inference import leaves, map_leaves
 from hitorch._device.schemas import bind_arguments
@@ -22,6 +23,10 @@ from hitorch._ops.checks import collect_checks
 
 # Takes tensors, and returns tensors and Nones in tuples and lists.
 TorchFunction = Callable[..., Any]
+
+
+def key_from_data(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def may_draw(op: Any) -> bool:
@@ -110,6 +115,7 @@ def _pull_back(fn: TorchFunction, count: int, wanted: list[int], reached: list[i
             return [None] * len(wanted)
         outputs, grads = zip(*pairs, strict=True)
         options = {"create_graph": is_differentiated, "allow_unused": True}
-        return list(torch.autograd.grad(outputs, variables, grads, **options))
+        with formulas_for_tracing():
+            return list(torch.autograd.grad(outputs, variables, grads, **options))
 
     return pull_back

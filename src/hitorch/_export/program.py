@@ -52,6 +52,7 @@ class StableHLOProgram:
             Failure(_ERRORS.get(each["error"], RuntimeError), each["message"])
             for each in signature["failures"]
         ]
+        self._valid_shapes: set[Any] = set()
         self._compiled = jax.jit(lambda *arguments: _call(exported, *arguments))
 
     @property
@@ -105,14 +106,7 @@ class StableHLOProgram:
         self._require_platform()
         state = self.state_arrays()
         with lowering_scope():
-            try:
-                self._compiled.eval_shape(state, inputs, np.zeros((), np.uint64))
-            except ValueError as error:
-                raise ValueError(
-                    f"The program was exported for ({self._expected()}), but got shapes "
-                    f"{[list(each.shape) for each in inputs]}. Pass other inputs, or export the "
-                    "program with other dynamic_shapes. A dynamic size is never 0."
-                ) from error
+            self._require_shapes(inputs)
             word = next_word(None) if self.signature["is_random"] else np.zeros((), np.uint64)
             outputs, updates, new_inputs, status = self._compiled(state, inputs, word)
             if ACTIVE.trace is not None:
@@ -121,6 +115,23 @@ class StableHLOProgram:
             elif self._failures and (index := int(np.asarray(status))) >= 0:
                 raise self._failures[index].exception()
         return outputs, updates, new_inputs
+
+    def _require_shapes(self, inputs: Sequence[Any]) -> None:
+        """JAX checks the ranges as it lowers the call, and says little about what it found."""
+        shapes = tuple(each.shape for each in inputs)
+        if shapes in self._valid_shapes:
+            return
+        structs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
+        try:
+            with outside_jax_traces():
+                self._compiled.lower(self._state_types, structs, np.zeros((), np.uint64))
+        except ValueError as error:
+            raise ValueError(
+                f"The program was exported for ({self._expected()}), but got shapes "
+                f"{[list(each) for each in shapes]}. Pass other inputs, or export the program with "
+                "other dynamic_shapes. A dynamic size is never 0."
+            ) from error
+        self._valid_shapes.add(shapes)
 
     def _expected(self) -> str:
         pairs = zip(self.signature["inputs"], self._input_types, strict=True)

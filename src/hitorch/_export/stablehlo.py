@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import torch
 
+from hitorch._compat.jax_calls import without_source_locations
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export.control_flow import Enclosed
 from hitorch._export.evaluation import constraints_of, dynamic_symbols, evaluate, symbolic_inputs
 from hitorch._export.graph import Graph
 from hitorch._export.interpreter import Purpose
+from hitorch._export.on_device import key_from_data
 from hitorch._export.program import StableHLOProgram
 from hitorch._export.tensors import to_array
 from hitorch._ops.scope import lowering_scope
@@ -38,7 +40,7 @@ def _export(
 
     def main(state: dict[str, Any], inputs: list[Any], key: jax.Array) -> Any:
         values = [x if is_tensor[n] else x.shape[0] for n, x in enumerate(inputs)]
-        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        key = key_from_data(key)
         results, status = enclosure.run(evaluate, graph, state, values, key, purpose)
         return results.outputs, results.state, list(results.inputs.values()), status
 
@@ -51,7 +53,7 @@ def _export(
         x if is_tensor[n] else jax.ShapeDtypeStruct((x, 0), bool) for n, x in enumerate(specs)
     ]
     export = jax.export.export(jax.jit(main), platforms=platforms)
-    with lowering_scope():
+    with lowering_scope(), without_source_locations():
         return export(state, inputs, jax.ShapeDtypeStruct((2,), np.uint32)), enclosure
 
 

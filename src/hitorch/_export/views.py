@@ -132,7 +132,10 @@ def _slice_scatter(
     return write_at(x, (*[slice(None)] * dim, positions), source)
 
 
-def _index(x: Array, dim: int, index: Any) -> Array:
+def _index(x: Array, dim: int, index: Any) -> Any:
+    size = x.shape[dim]
+    if apply(operator.lt, index, size) is True and apply(operator.ge, index, -size) is True:
+        return as_array(index)
     return checked_index(as_array(index), x.shape[dim], "select", IndexError, wrap=True)
 
 
