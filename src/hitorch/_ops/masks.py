@@ -27,7 +27,7 @@ COUNT_MISMATCH = (
 
 
 def counting_dtype(size: int) -> Any:
-    return np.int32 if size < 2**31 else np.int64
+    return np.int32 if isinstance(size, int) and size < 2**31 else np.int64
 
 
 def _ranks(mask: Array) -> Array:
