@@ -216,6 +216,26 @@ def test_sizes_of_one_are_right_or_refused():
         squeezed(rand(1, 1).to("jax"))
 
 
+@full
+def test_what_jax_cannot_lower_is_refused_by_name():
+    program = exported(lambda x: torch.linalg.qr(x)[0], rand(5, 2), dims=[{0: Dim.DYNAMIC}])
+    wide = exported(lambda x: torch.linalg.qr(x)[0], rand(5, 3), dims=[BOTH])
+    export.to_stablehlo(program)
+    with pytest.raises(hitorch.UnsupportedOperator, match="linalg_qr"):
+        export.to_stablehlo(wide)
+
+
+@full
+def test_an_inequality_between_sizes_is_known_to_the_lowerings():
+    def forward(x, index):
+        return x.gather(1, index), x.median()
+
+    program = exported(forward, rand(6, 5), torch.ones(4, 3).long(), dims=[BOTH, BOTH])
+    lowered = assert_lowered_matches(program, forward, (rand(3, 2), torch.ones(2, 7).long()))
+    with pytest.raises(ValueError, match="exported for"):
+        lowered(*on_device((rand(2, 2), torch.ones(3, 2).long())))
+
+
 def test_a_dynamic_integer():
     def forward(x, count):
         return x.repeat(count) * count

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from export_support import exported, on_device
-from support import assert_same, ramp, rand, run_python
+from support import assert_same, count_compilations, ramp, rand, run_python
 from torch import nn
 from torch.export import Dim
 
@@ -79,6 +79,16 @@ def test_a_loaded_program_runs_under_jit():
     assert_same(lowered.state["1.running_var"], model[1].running_var)
     with pytest.raises(IndexError):
         compiled(torch.arange(1, 5).to("jax")).cpu()
+
+
+def test_each_shape_compiles_once():
+    loaded = export.load(VERSION_1)
+    index, total = on_device((torch.arange(2), torch.zeros(2)))
+    loaded(index[:1], total=total)
+    with count_compilations() as compilations:
+        loaded(index, total=total)
+        loaded(index, total=total)
+    assert len(compilations) == 1
 
 
 def test_wrong_calls_change_nothing():

@@ -197,7 +197,7 @@ def assert_gradients_match(model, *args):
 
     varied = {name: state[name] for name, _ in model.named_parameters()}
     found = jax.jit(jax.grad(loss, (0, 1)))(varied, arrays(args[0]))
-    sources = {name: each for name, each in model.named_parameters()}, args[0].requires_grad_()
+    sources = dict(model.named_parameters()), args[0].requires_grad_()
     flat, tree = jax.tree.flatten(sources)
     expected = torch.autograd.grad(model(*args), flat, materialize_grads=True)
     assert_arrays_match(found, tree.unflatten(expected))

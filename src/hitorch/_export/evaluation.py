@@ -19,6 +19,9 @@ from hitorch._export.sizes import Sizes, expression
 from hitorch._export.structure import build
 
 
+_INEQUALITIES = (sympy.Ge, sympy.Gt, sympy.Le, sympy.Lt)
+
+
 class Results(NamedTuple):
     outputs: list[jax.Array]
     state: dict[str, jax.Array]
@@ -93,12 +96,20 @@ def dynamic_symbols(graph: Graph) -> list[Any]:
 
 def constraints_of(graph: Graph, at_least_two: Sequence[Any] = ()) -> list[str]:
     """The ranges in JAX's notation. To JAX, every symbol is at least 1."""
-    constraints = []
-    for symbol in dynamic_symbols(graph):
+    constraints, symbols = [], dynamic_symbols(graph)
+    for symbol in symbols:
         lowest, highest = graph.ranges.get(symbol, (0, math.inf))
         if (lowest := max(lowest, 2 * (symbol in at_least_two))) > 1:
             constraints.append(f"{symbol} >= {lowest}")
         constraints.append(f"{symbol} <= {min(highest, LARGEST_SIZE)}")
+    # A lowering may have to compare two sizes, as those of a tensor and of its index.
+    for guard in graph.guards:
+        if isinstance(guard, _INEQUALITIES) and guard.free_symbols <= set(symbols):
+            slack = sympy.expand(guard.gts - guard.lts - int("=" not in guard.rel_op))
+            terms = slack.as_coefficients_dict()
+            is_linear = all(term.is_Atom and factor.is_Integer for term, factor in terms.items())
+            if is_linear and len(slack.free_symbols) > 1:
+                constraints.append(f"{slack} >= 0")
     return constraints
 
 

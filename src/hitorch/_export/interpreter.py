@@ -49,6 +49,8 @@ class Purpose:
     # To be serialized, so without the kernels of one machine.
     is_portable: bool = False
     keeps_composites: bool = True
+    # To find the operator of a program that JAX could trace but not lower.
+    lowers_each: bool = False
 
 
 class Refusal(UnsupportedOperator):
@@ -165,6 +167,8 @@ class Interpreter:
         failure: Exception | None = None
         if has_array_function(call.op):
             try:
+                if self.purpose.lowers_each:
+                    call.lower_alone(self.sizes)
                 return call.by_array_function(self.sizes, key)
             except UnsupportedOperator:
                 raise

@@ -1,5 +1,6 @@
 """One call of an operator in a graph, by the first way that serves it."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,10 +20,11 @@ from hitorch._device.tensors import DEVICE
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export import views
-from hitorch._export.numbers import is_dynamic
+from hitorch._export.numbers import Traced, is_dynamic
 from hitorch._export.sizes import Sizes, expression, is_symbolic, resized
 from hitorch._export.stand_ins import StandIns
 from hitorch._export.symbolic import attention_formula, call_array_function
+from hitorch._ops.checks import collect_checks
 from hitorch._ops.promotion import cast
 from hitorch._ops.registry import aten
 
@@ -121,6 +123,18 @@ class Call:
         if isinstance(out, jax.ShapeDtypeStruct) and 0 in out.shape:
             return jnp.zeros(out.shape, out.dtype)
         return self.fitted(call_array_function(self.op, self.arguments(self.values), out, key), out)
+
+    def lower_alone(self, sizes: Sizes) -> None:
+        """Some of JAX's rules find only as they lower that they need a size that is known."""
+
+        def run(*arrays: Any) -> Any:
+            feed, alone = iter(arrays), copy.copy(self)
+            alone.values = [next(feed) if isinstance(x, jax.Array) else x for x in self.values]
+            with collect_checks():
+                return alone.by_array_function(sizes, jax.random.key(0))
+
+        if not any(isinstance(each, Traced) for each in self.values):
+            jax.jit(run).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.arrays))
 
     def fitted(self, results: Any, out: Any) -> Any:
         """The results with the shapes that torch expects, where the graph reads them."""

@@ -106,7 +106,7 @@ class StableHLOProgram:
         self._require_platform()
         state = self.state_arrays()
         with lowering_scope():
-            self._require_shapes(inputs)
+            self._require_shapes(state, inputs)
             word = next_word(None) if self.signature["is_random"] else np.zeros((), np.uint64)
             outputs, updates, new_inputs, status = self._compiled(state, inputs, word)
             if ACTIVE.trace is not None:
@@ -116,15 +116,17 @@ class StableHLOProgram:
                 raise self._failures[index].exception()
         return outputs, updates, new_inputs
 
-    def _require_shapes(self, inputs: Sequence[Any]) -> None:
-        """JAX checks the ranges as it lowers the call, and says little about what it found."""
+    def _require_shapes(self, state: Mapping[str, Any], inputs: Sequence[Any]) -> None:
+        """JAX checks the ranges as it compiles the call, and says little about what it found."""
         shapes = tuple(each.shape for each in inputs)
         if shapes in self._valid_shapes:
             return
-        structs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
+        arguments = state, inputs, np.zeros((), np.uint64)
+        if ACTIVE.trace is not None:
+            arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         try:
             with outside_jax_traces():
-                self._compiled.lower(self._state_types, structs, np.zeros((), np.uint64))
+                self._compiled.lower(*arguments).compile()
         except ValueError as error:
             raise ValueError(
                 f"The program was exported for ({self._expected()}), but got shapes "

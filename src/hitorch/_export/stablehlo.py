@@ -1,5 +1,7 @@
 """Lowering a program to StableHLO through `jax.export`."""
 
+import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from hitorch._export.tensors import to_array
 from hitorch._ops.scope import lowering_scope
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_LOWERING_ERRORS = (jax.errors.InconclusiveDimensionOperation, NotImplementedError)
 
 
 def _require_platforms(platforms: Any) -> tuple[str, ...] | None:
@@ -32,9 +35,9 @@ def _require_platforms(platforms: Any) -> tuple[str, ...] | None:
 
 
 def _export(
-    graph: Graph, constraints: Sequence[str], platforms: Any, keeps_composites: bool
+    graph: Graph, constraints: Sequence[str], platforms: Any, purpose: Purpose
 ) -> tuple[jax.export.Exported, Enclosed]:
-    purpose, enclosure = Purpose(is_portable=True, keeps_composites=keeps_composites), Enclosed()
+    enclosure = Enclosed()
     specs = symbolic_inputs(graph, constraints)
     is_tensor = [isinstance(each, jax.ShapeDtypeStruct) for each in specs]
 
@@ -61,14 +64,19 @@ def _widest_export(graph: Graph, platforms: Any) -> tuple[list[str], jax.export.
     """torch traces as if sizes were at least 2, and accepts 1. So do we, where JAX can follow."""
     symbols = dynamic_symbols(graph)
     choices = [(), *((each,) for each in symbols), tuple(symbols)]
-    errors = []
-    for constraints in dict.fromkeys(tuple(constraints_of(graph, each)) for each in choices):
-        try:
-            # XLA cannot fill in the sizes of a composite, so a dynamic program runs without them.
-            return list(constraints), *_export(graph, constraints, platforms, not symbols)
-        except UnsupportedOperator as error:
-            errors.append(error)
-    raise errors[-1]
+    # XLA cannot fill in the sizes of a composite, so a dynamic program runs without them.
+    purpose = Purpose(is_portable=True, keeps_composites=not symbols)
+    *wider, narrowest = dict.fromkeys(tuple(constraints_of(graph, each)) for each in choices)
+    for constraints in wider:
+        with contextlib.suppress(UnsupportedOperator, *_LOWERING_ERRORS):
+            return list(constraints), *_export(graph, constraints, platforms, purpose)
+    try:
+        return list(narrowest), *_export(graph, narrowest, platforms, purpose)
+    except UnsupportedOperator:
+        raise
+    except _LOWERING_ERRORS:
+        purpose = dataclasses.replace(purpose, lowers_each=True)
+        return list(narrowest), *_export(graph, narrowest, platforms, purpose)
 
 
 def _kind(example: Any) -> str:
@@ -80,7 +88,7 @@ def lower(graph: Graph, platforms: Sequence[str] | None) -> StableHLOProgram:
     constraints, exported, enclosure = _widest_export(graph, platforms)
     with_composites = None
     if constraints and graph.has_composites:
-        with_composites = _export(graph, constraints, platforms, keeps_composites=True)[0]
+        with_composites = _export(graph, constraints, platforms, Purpose(is_portable=True))[0]
     signature = {
         "inputs": [{"name": each.name, "kind": _kind(each.example)} for each in graph.inputs],
         "outputs": [{"kind": _kind(each)} for each in graph.output_examples],

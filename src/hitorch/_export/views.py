@@ -146,8 +146,9 @@ def _select(x: Array, dim: int, index: Any, *, out: Any) -> Array:
 
 @_view("select_scatter")
 def _select_scatter(x: Array, source: Array, dim: int, index: Any, *, out: Any) -> Array:
-    source = cast(source, x.dtype)
-    return lax.dynamic_update_index_in_dim(x, source, _index(x, dim, index), dim % x.ndim)
+    dim %= x.ndim
+    source = resized(cast(source, x.dtype), x.shape[:dim] + x.shape[dim + 1 :], "select_scatter")
+    return lax.dynamic_update_index_in_dim(x, source, _index(x, dim, index), dim)
 
 
 @_view("split.Tensor", "split_with_sizes", "unsafe_split.Tensor", "unsafe_split_with_sizes")
