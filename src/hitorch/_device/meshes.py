@@ -72,7 +72,7 @@ def placement_on(mesh: Mesh, spec: PartitionSpec) -> Placement:
     return Placement(mesh, spec, NamedSharding(with_auto_axes(mesh), _shortest(spec)))
 
 
-def placement_for(mesh: Mesh, spec: PartitionSpec) -> Placement:
+def placement_for(mesh: Any, spec: PartitionSpec) -> Placement:
     """The placement on a mesh that the user supplied."""
     placement = placement_on(mesh, spec)
     stored = placement.sharding.mesh

@@ -84,6 +84,6 @@ def patch_torch() -> None:
     torch.Generator = Generator  # type: ignore[misc]
     for name in _ACCELERATOR_FUNCTIONS:
         setattr(torch.accelerator, name, getattr(torch_module, name))
-    torch.accelerator.get_memory_info = torch_module.mem_get_info  # type: ignore[assignment]
+    torch.accelerator.get_memory_info = torch_module.mem_get_info
     for name, ours in _ACCELERATOR_SELECTORS.items():
         setattr(torch.accelerator, name, ours)

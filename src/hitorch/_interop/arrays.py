@@ -82,7 +82,7 @@ def array_to_tensor(array: Any) -> torch.Tensor:
             "transformation, wrap the torch code as a function: hitorch.to_jax(fn)(array)."
         )
     if ACTIVE.trace is None and not array.weak_type:
-        return tensor_from_array(array)
+        return tensor_from_array(into_storage(array))
     with lowering_scope():
         return tensor_from_array(jax.lax.convert_element_type(into_storage(array), array.dtype))
 

@@ -80,7 +80,8 @@ def for_storage(where: Any) -> Any:
 def move(buffer: Buffer, where: Any) -> None:
     """Change the sharding or the layout of a storage in place."""
     with WRITE_LOCK, jax.enable_x64(True), outside_jax_traces():
-        array, placement = concrete_array(buffer), placement_in(where)
+        array: Any = concrete_array(buffer)
+        placement = placement_in(where)
         if placement is not None:
             array = resharded(array, placement.sharding)
         if placement is None or (isinstance(where, Format) and where.layout != array.format.layout):

@@ -93,7 +93,7 @@ def require_agreement(what: str, tensor: torch.Tensor, placement: Placement) -> 
         octets = host.to_numpy(tensor.cpu()).reshape(-1).view(np.uint8)
     mesh = placement.mesh
     one_each = placement_on(mesh, PartitionSpec(tuple(mesh.axis_names))).sharding
-    checksums = to_host(from_host(np.full(mesh.size, zlib.crc32(octets), np.uint32), one_each))
+    checksums = to_host(from_host(np.full(mesh.size, zlib.crc32(octets.data), np.uint32), one_each))
     if len(set(checksums.tolist())) > 1:
         raise ValueError(
             f"Cannot shard {what}: its values differ between the processes of the mesh. Seed them "
@@ -130,4 +130,4 @@ def sharding_of(tensor: torch.Tensor) -> NamedSharding | None:
             f"{type(tensor).__name__}. A JAX array has `.sharding`."
         )
     placement = placement_of(tensor) if on_device(tensor) else None
-    return placement and NamedSharding(placement.mesh, placement.spec)
+    return None if placement is None else NamedSharding(placement.mesh, placement.spec)
