@@ -147,6 +147,6 @@ class FunctionTrace(DrawingTrace):
 def after(dependency: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, which XLA can neither recognise nor have before `dependency`."""
     # On the CPU, XLA drops an optimization barrier and then merges what it kept apart.
-    probe = dependency.reshape(-1)[0]
+    probe = dependency[(0,) * dependency.ndim]  # flattening would gather a sharded gradient
     never = (probe.real > 0) & (probe.real < 0)
     return lax.select(never, jnp.zeros_like(value), value)

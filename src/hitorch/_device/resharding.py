@@ -28,20 +28,17 @@ def has_no_values_yet(tensor: torch.Tensor) -> bool:
     )
 
 
-def _labelled_copy(
-    tensor: torch.Tensor, placement: Placement, strides: Sequence[int] | None = None
-) -> torch.Tensor:
+def _labelled_copy(tensor: torch.Tensor, placement: Placement, like: torch.Tensor) -> torch.Tensor:
     """Under a trace, the placement binds only if the copy leaves the program."""
-    if strides is None:
-        with unobserved():
-            strides = torch.empty_like(meta_like(tensor)).stride()
+    with unobserved():
+        strides = torch.empty_like(meta_like(like)).stride()
     result = empty_tensor(tensor.dtype, tensor.shape, strides, placement=placement)
     return result if has_no_values_yet(tensor) else result.copy_(tensor.detach())
 
 
 def placed_copy(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
     """A copy without a history. Under a trace, XLA has to split it in this way."""
-    result = _labelled_copy(tensor, placement)
+    result = _labelled_copy(tensor, placement, tensor)
     if (trace := ACTIVE.trace) is not None:
         buffer = buffer_of(result)
         trace.write(buffer, constrained(trace.read(buffer), placement))
@@ -79,18 +76,21 @@ def reshard(tensor: torch.Tensor, placement: Placement) -> torch.Tensor:
     return Reshard.apply(tensor, placement)
 
 
-def _like_leaf(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor | None:
-    placement = placement_of(leaf)
+def placed_gradient(
+    grad: torch.Tensor | None, placement: Placement | None, leaf: torch.Tensor | None = None
+) -> torch.Tensor | None:
+    """`grad`, or a copy with this placement. With the strides of `leaf`, autograd keeps that."""
     if grad is None or placement is None or is_transformed(grad):
         return grad
     if (found := placement_of(grad)) is not None and found.canonical is placement.canonical:
         return grad
     if grad.requires_grad:
         return reshard(grad, placement)
-    with unobserved():
-        # With the parameter's strides, autograd keeps the gradient as it is.
-        strides = torch.empty_like(meta_like(leaf)).stride()
-    return _labelled_copy(grad, placement, strides)
+    return _labelled_copy(grad, placement, grad if leaf is None else leaf)
+
+
+def _like_leaf(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor | None:
+    return placed_gradient(grad, placement_of(leaf), leaf)
 
 
 def _before_accumulating(leaf: torch.Tensor, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:

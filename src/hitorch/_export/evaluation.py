@@ -18,7 +18,6 @@ from hitorch._export.program import LARGEST_SIZE
 from hitorch._export.sizes import Sizes, expression
 from hitorch._export.structure import build
 
-
 _INEQUALITIES = (sympy.Ge, sympy.Gt, sympy.Le, sympy.Lt)
 
 

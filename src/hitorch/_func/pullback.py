@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hitorch._boundary.nested.passes import Log, pull
+from hitorch._device.resharding import placed_gradient
 from hitorch._values.structure import Structure
 from hitorch._values.tangent_values import tangent_components, tangent_tensors, tangent_value
 
@@ -41,6 +42,7 @@ class Pullback:
         self.structured_residuals: list[Any] = []
         self.args_res: list[Any] = []
         self.unsaved: Any = None
+        self.placements: dict[int, Any] = {}  # of the arguments, which their gradients follow
 
     @property
     def with_logs(self) -> "Pullback":
@@ -82,7 +84,10 @@ class Pullback:
             create_graph=torch.is_grad_enabled() and is_tracked,
             logs=logs,
         )
-        by_position = dict(zip(wanted, grads, strict=True))
+        by_position = {
+            n: placed_gradient(grad, self.placements.get(n))
+            for n, grad in zip(wanted, grads, strict=True)
+        }
         found = inputs.split([by_position.get(n) for n in range(len(inputs.types))])
         values = [
             tangent_value(ty, found[n], self._devices[n]) if kinds[n] == "GradValue" else None

@@ -10,6 +10,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from hitorch._boundary.nested.passes import differentiating, nodes_behind
+from hitorch._device.placements import placement_of
 from hitorch._func.pullback import Pullback
 from hitorch._func.unsaved import Unsaved
 from hitorch._values.containers import flatten_nest
@@ -51,6 +52,7 @@ def vjp(
 
     pullback = Pullback(inputs, edges, kept, structure, [each.device for each in tensors])
     pullback.structured_residuals = residuals
+    pullback.placements = {n: placement_of(tensors[n]) for n in edges}
     if unsaved is not None:
         pullback.unsaved, pullback.args_res = unsaved, unsaved.args_res
     pullback.is_differentiated = outer_mode and _reaches_other_leaves([*outputs, *extras], roots)
