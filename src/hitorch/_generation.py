@@ -5,6 +5,7 @@ a dozen operators. So its loop runs on the CPU, on a stand-in for the model that
 whole sequences. The stand-in notices when they only grew by a token, and keeps the static cache.
 """
 
+import contextlib
 import copy
 import inspect
 import warnings
@@ -155,7 +156,9 @@ class CompiledGenerate:
         stand_in.__class__ = type(cls.__name__, (cls,), members)
         kwargs = {name: _moved(value, "cpu") for name, value in kwargs.items()}
         kwargs.update(use_cache=False, cache_implementation=None)
-        with torch.device("cpu"):
+        # The mode that sets a default device slows every call to torch.
+        is_default = torch.get_default_device().type == "cpu"
+        with contextlib.nullcontext() if is_default else torch.device("cpu"):
             result = cls.generate(stand_in, *_moved(args, "cpu"), **kwargs)
         if isinstance(result, dict):
             for name, value in list(result.items()):

@@ -9,6 +9,8 @@ import torch
 _guards: Any = torch._C._dynamo.guards
 
 HOOK_ATTRIBUTES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# Under a mode, such as that of a default device, each attribute would be read through Python.
+without_torch_functions = torch._C.DisableTorchFunction
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

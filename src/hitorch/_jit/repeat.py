@@ -14,7 +14,7 @@ import torch
 
 from hitorch._boundary.operands import CallState, TensorTable, gradient_of, storage_key
 from hitorch._boundary.snapshot import VALUE_TYPES, Identity, Snapshot
-from hitorch._compat.torch_guards import tensor_guard
+from hitorch._compat.torch_guards import tensor_guard, without_torch_functions
 
 _Named = Sequence[tuple[str, Any]]
 _Tensor = torch.Tensor
@@ -93,6 +93,10 @@ class Repeat(CallState):
 
     def enter(self, named: _Named) -> bool:
         """Become the state of this call, if it has the same signature."""
+        with without_torch_functions():
+            return self._enter(named)
+
+    def _enter(self, named: _Named) -> bool:
         outline, tensors, containers = _split(named)
         if not (
             self._named is None  # a scheduler or a finalizer may call the function again
