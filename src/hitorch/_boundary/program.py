@@ -1,6 +1,8 @@
 """A recorded function: a pure JAX function, and how to feed it from and apply it to a state."""
 
 import dataclasses
+import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -232,6 +234,14 @@ class Program:
 def buffers_of(inputs: Sequence[Input], state: CallState) -> list[Buffer]:
     keys = state.table.keys
     return [keys[each.detail] if each.source is Source.STORAGE else each.detail for each in inputs]
+
+
+def buffer_finder(inputs: Sequence[Input]) -> Callable[[CallState], list[Buffer]]:
+    """`buffers_of`, for inputs that are looked up on every call."""
+    if len(inputs) < 2 or any(each.source is not Source.STORAGE for each in inputs):
+        return functools.partial(buffers_of, inputs)
+    pick = operator.itemgetter(*(each.detail for each in inputs))
+    return lambda state: list(pick(state.table.keys))
 
 
 def _as_declared(value: Any, atom: Any) -> jax.Array:

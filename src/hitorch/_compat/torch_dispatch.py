@@ -1,6 +1,7 @@
 """torch's dispatcher, which has no public interface for reading schemas or kernel tables."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -48,8 +49,7 @@ def has_kernel(op: OpOverload, key: str) -> bool:
 
 def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     """The CPU kernel of `op`, whatever the device of the arguments it is then given."""
-    redispatch = op._handle.redispatch_boxed
-    return lambda *args, **kwargs: redispatch(_CPU_KEYS, *args, **kwargs)
+    return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from hitorch._compat.torch_dispatch import (
 from hitorch._device.fallback import unsupported, unsupported_layout
 from hitorch._device.operator import PLANS, Operator
 from hitorch._device.out_forms import derive_out_form
+from hitorch._device.replay import REPLAYS
 from hitorch._device.schemas import functional_form, in_place_form, is_written, out_names
 from hitorch._ops.registry import LOWERINGS, Lowering, functional_overloads
 
@@ -115,6 +116,7 @@ def set_lowering(op: OpOverload, lowering: Lowering) -> None:
     _kernel_for.cache_clear()
     # All of them, since the plan of any decomposition may have the old lowering compiled in.
     PLANS.clear()
+    REPLAYS.clear()
     _bind_lowering(op)
     _lowerings_version += 1
 

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.xla import quick_compile_options
+from hitorch._compat.xla import in_place_options, quick_compile_options
+from hitorch._device.host import upload
 from hitorch._ops.checks import Failure, collect_checks
 from hitorch._ops.scope import lowering_scope
 
@@ -43,11 +44,35 @@ class BoundedCache(collections.OrderedDict[Hashable, _Value], Generic[_Value]):
 _by_program: weakref.WeakValueDictionary[bytes, jax.stages.Compiled] = weakref.WeakValueDictionary()
 
 
+class _Constants:
+    """Small host values that keep coming back, such as a model's scalars, kept on the device."""
+
+    _MOST_BYTES, _MOST_VALUES, _USES_BEFORE_UPLOAD = 64, 4096, 16
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}  # an array, or how often the value has been used
+
+    def find(self, value: np.ndarray) -> jax.Array | None:
+        if value.nbytes > self._MOST_BYTES:
+            return None
+        key = value.dtype, value.shape, value.tobytes()
+        known = self._known.get(key, 0)
+        if type(known) is not int:
+            return known
+        if len(self._known) >= self._MOST_VALUES:
+            self._known.clear()
+        self._known[key] = known + 1 if known < self._USES_BEFORE_UPLOAD else upload(value.copy())
+        return None
+
+
+_CONSTANTS = _Constants()
+
+
 class Executable:
-    """`compute`, compiled for arguments like `examples`. A call raises if a check fails.
+    """The method `compute`, compiled for arguments like `examples`. A call raises if a check fails.
 
     `home` is the sharding of each input that has no other, and None for JAX's default device. XLA
-    chooses the sharding of each output that has none.
+    chooses the sharding of each output that has none. The first `donated` inputs are used up.
     """
 
     def __init__(
@@ -57,23 +82,25 @@ class Executable:
         in_shardings: Sequence[Any] = (),
         out_shardings: Sequence[Any] | None = None,
         home: Any = None,
+        donated: int = 0,
     ) -> None:
         self._failures: list[Failure] = []
-
-        def operator(*inputs: Any) -> tuple[list[Any], Any]:
-            with collect_checks() as checks:
-                outputs = compute(*inputs)
-            self._failures = checks.failures
-            return outputs, checks.first_failure()
-
+        # `compute`'s object owns this one. In a cycle, both would outlive their place in a cache.
+        self._compute = weakref.WeakMethod(compute)
         wanted = home if out_shardings is None else list(out_shardings)
-        self._jitted = jax.jit(operator, keep_unused=True, out_shardings=(wanted, home))
+        self._options: dict[str, Any] = {
+            "keep_unused": True,
+            "out_shardings": (wanted, home),
+            "donate_argnums": tuple(range(donated)),
+        }
+        self._jitted: Any = None
         structs = [
             jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding or home)
             for each, sharding in itertools.zip_longest(examples, in_shardings)
         ]
         with lowering_scope(), outside_jax_traces():
-            lowered = self._jitted.lower(*structs)
+            # JAX keeps a lowering, a megabyte of it, for as long as the function lives.
+            lowered = self._jit().lower(*structs)
             identity = lowered.as_text() + str(lowered.out_tree)
             if home is not None:
                 # The text does not say which devices the program is for.
@@ -84,24 +111,49 @@ class Executable:
             if compiled is None:
                 arrays = [*structs, *jax.tree.leaves(lowered.out_info)]
                 tiny = all(math.prod(each.shape) <= _TINY for each in arrays)
-                compiled = lowered.compile(quick_compile_options() if tiny else None)
+                options = in_place_options() if donated else None
+                compiled = lowered.compile(quick_compile_options() if tiny else options)
                 _by_program[digest] = compiled
         self._compiled = compiled
-        self._takes_host_values = not all(isinstance(each, jax.Array) for each in examples)
+        # XLA's executable itself, where nothing can fail.
+        self.unchecked = None if self._failures else compiled
+        self._on_host = [
+            n for n, each in enumerate(examples) if isinstance(each, np.ndarray | np.generic)
+        ]
+        self._keeps_constants = home is None
+
+    def _jit(self) -> Any:
+        failures, method = self._failures, self._compute
+
+        def operator(*inputs: Any) -> tuple[list[Any], Any]:
+            with collect_checks() as checks:
+                outputs = method()(*inputs)  # type: ignore[misc]
+            failures[:] = checks.failures
+            return outputs, checks.first_failure()
+
+        return jax.jit(operator, **self._options)
 
     @property
     def output_shardings(self) -> list[Any]:
         return self._compiled.output_shardings[0]
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        """May change `inputs`."""
+        takes_host_values = False
+        for n in self._on_host:
+            if self._keeps_constants and (constant := _CONSTANTS.find(inputs[n])) is not None:
+                inputs[n] = constant
+            else:
+                takes_host_values = True
         try:
-            if self._takes_host_values:
+            if takes_host_values:
                 with jax.enable_x64(True):
                     outputs, failed = self._compiled(*inputs)
             else:
                 outputs, failed = self._compiled(*inputs)
         except ValueError:
             # An input is laid out otherwise, which `jax.jit` compiles for.
+            self._jitted = self._jitted or self._jit()
             with lowering_scope(), outside_jax_traces():
                 outputs, failed = self._jitted(*inputs)
         if failed is not None and (index := int(np.asarray(failed))) >= 0:

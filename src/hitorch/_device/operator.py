@@ -7,6 +7,7 @@ import torch
 
 from hitorch._compat.torch_dispatch import OpOverload, float32_matmul_precision, schema_of
 from hitorch._device import sharded
+from hitorch._device.batches import Call, run_batch
 from hitorch._device.buffer import WRITE_LOCK
 from hitorch._device.executables import BoundedCache, Executable
 from hitorch._device.fallback import run_on_cpu, unsupported
@@ -18,6 +19,7 @@ from hitorch._device.ordinals import sharding_at
 from hitorch._device.overlap import refuse_partial_overlap, refuse_self_overlap
 from hitorch._device.plan import Plan
 from hitorch._device.random import next_word
+from hitorch._device.replay import REPLAYS, remember, split_exactly
 from hitorch._device.schemas import bind_arguments, writes_to_self
 from hitorch._device.signature import Located, Operands, Role, common_device, plain_number
 from hitorch._device.tensors import concrete_array, new_tensor
@@ -46,39 +48,47 @@ class Operator:
         ]
         self._role_named = {role.name: role for role in self._roles}
         self._is_pointwise = torch.Tag.pointwise in op.tags
+        self._may_replay = (
+            not (self._in_place or lowering.writes) and len(schema_of(op).returns) == 1
+        )
         self._returns_nothing = not schema_of(called).returns
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if Process.lost_jax:
             return run_on_cpu(self.called, args, kwargs)
-        operands = Operands()
-        describe = operands.describe
-        key = [self, torch.get_default_dtype(), *map(describe, args, self._roles)]
-        for name, value in kwargs.items():
-            key.append((name, describe(value, self._role_named[name])))
-        if not self._is_pointwise:
-            key.append(float32_matmul_precision())
-        if self.lowering.writes:
-            buffers = [each.buffer for each in operands.tensors]
-            key.append(tuple(map(buffers.index, buffers)))
+        exact = None
+        if self._may_replay and not kwargs and ACTIVE.trace is None:
+            key = [
+                self,
+                torch.get_default_dtype(),
+                self._is_pointwise or float32_matmul_precision(),
+            ]
+            if (arrays := split_exactly(args, key)) is not None:
+                exact = tuple(key)
+                if (replay := REPLAYS.get(exact)) is not None:
+                    run, constants, layout = replay
+                    try:
+                        return new_tensor(layout, run(*arrays, *constants)[0][0])
+                    except ValueError:
+                        exact = None  # an array is laid out otherwise, which the plan can serve
+        return self._run_plan(args, kwargs, exact)
 
-        plan = PLANS.get(tuple(key))
+    def _run_plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], exact: Any) -> Any:
         try:
-            if plan is None or operands.magnitudes not in plan.valid_magnitudes:
-                plan = self._plan(plan, key, operands, args, kwargs)
-            if self._in_place:
-                self._refuse_overlap(operands.tensors)
+            plan, operands = self.prepare(args, kwargs)
             if plan.draws:
                 operands.host_values.append(next_word(self._generator(args, kwargs)))
             if operands.is_sharded:
                 outputs, placements = _run_sharded(plan, operands)
             elif ACTIVE.trace is not None:
                 outputs = _record(ACTIVE.trace, plan, operands)
+            elif plan.donates:
+                outputs = run_batch([(plan, operands)])
             elif plan.written:
                 with WRITE_LOCK:
                     outputs = _run(plan, operands)
             else:
-                outputs = _run(plan, operands)
+                outputs = _run(plan, operands, exact)
         except UnsupportedOperator as error:
             return unsupported(self.called, args, kwargs, str(error))
 
@@ -93,6 +103,26 @@ class Operator:
             return new_tensor(plan.layouts, outputs[0])
         arrays = iter(outputs)
         return map_leaves(lambda layout: _wrap(layout, next(arrays)), plan.layouts)
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """Check the arguments, and find the plan for them."""
+        operands = Operands()
+        describe = operands.describe
+        key = [self, torch.get_default_dtype(), *map(describe, args, self._roles)]
+        for name, value in kwargs.items():
+            key.append((name, describe(value, self._role_named[name])))
+        if not self._is_pointwise:
+            key.append(float32_matmul_precision())
+        if self.lowering.writes:
+            buffers = [each.buffer for each in operands.tensors]
+            key.append(tuple(map(buffers.index, buffers)))
+
+        plan = PLANS.get(tuple(key))
+        if plan is None or operands.magnitudes not in plan.valid_magnitudes:
+            plan = self._plan(plan, key, operands, args, kwargs)
+        if self._in_place:
+            self._refuse_overlap(operands.tensors)
+        return plan, operands
 
     def _plan(
         self,
@@ -159,14 +189,17 @@ def _inputs(plan: Plan, operands: Operands) -> list[Any]:
     inputs: list[Any] = [concrete_array(tensors[n].buffer) for n in plan.fed]
     if plan.offset:
         inputs += [tensors[n].starts for n in plan.offset]
-    return inputs + operands.host_values
+    inputs += operands.host_values
+    return inputs
 
 
-def _run(plan: Plan, operands: Operands) -> list[Any]:
+def _run(plan: Plan, operands: Operands, exact: Any = None) -> list[Any]:
     tensors, inputs = operands.tensors, _inputs(plan, operands)
     if plan.executable is None:
         plan.executable = Executable(plan.compute, inputs, home=sharding_at(plan.device))
     outputs = plan.executable(inputs)
+    if exact is not None:
+        remember(exact, plan, len(tensors), inputs)
     for n in reversed(plan.written):
         if (array := outputs.pop()) is not None:
             tensors[n].buffer.array = array

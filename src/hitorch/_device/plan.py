@@ -21,6 +21,8 @@ from hitorch._dtypes import jax_dtype
 from hitorch._ops.promotion import Promotion, cast, is_inexact, math_dtype
 from hitorch._ops.registry import Lowering, aten
 
+# Copying fewer bytes than this takes less time than arranging not to.
+_WORTH_DONATING = 1 << 18
 _PLACEMENT_ARGUMENTS = frozenset(
     {"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"}
 )
@@ -128,6 +130,13 @@ class Plan:
         # Writes to two views of one storage must be applied one after the other.
         buffers = [tensors[n].buffer for n in self.written]
         self._first_alias = [self.written[buffers.index(each)] for each in buffers]
+        # Without its old memory, a write to a part of a storage would have to copy the rest.
+        self.donates = len(set(buffers)) == len(buffers) and any(
+            n in self.fed
+            and self._views[n].layout.nbytes >= _WORTH_DONATING
+            and not (self.is_elementwise and self._views[n].covers_storage)
+            for n in self.written
+        )
         self._common = common_dtype(op, lowering, arguments) if lowering.promote else None
 
     def compute(self, *inputs: Any) -> list[Any]:

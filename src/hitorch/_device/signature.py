@@ -65,6 +65,9 @@ class Number(NamedTuple):
     text: str = ""
 
 
+_NUMBERS = {kind: Number(kind) for kind in (bool, int, float, complex)}
+
+
 class Located(NamedTuple):
     """A device tensor of a call."""
 
@@ -106,7 +109,8 @@ class Operands:
             except (AttributeError, NotImplementedError):
                 return self._describe_foreign(value, role)
             view, starts = view_of(value, buffer)
-            self.tensors.append(Located(value, buffer, starts, role))
+            # `Located(...)` would run Python code.
+            self.tensors.append(tuple.__new__(Located, (value, buffer, starts, role)))
             if buffer.placement is not None:
                 self.is_sharded = True
             return view
@@ -117,7 +121,7 @@ class Operands:
                 self.magnitudes += (_magnitude(value),)
                 if role.shapes_result or (kind is int and value >= 2**63):
                     return Number(kind, repr(value))
-                return Number(kind)
+                return _NUMBERS[kind]
             # As keys, 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN is never found.
             return value if kind is int else repr(value)
         if kind is list or kind is tuple:

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy as np
 import torch
 
 from hitorch._boundary.operands import CallState
-from hitorch._boundary.program import Outputs, Program, buffers_of
+from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._compat.xla import in_place_options
 from hitorch._device.buffer import WRITE_LOCK, Buffer
+from hitorch._device.donation import arrays_of, store, take_for_donation
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
 from hitorch._device.tracing import ACTIVE, ENDED
 from hitorch._errors import TraceError
@@ -23,24 +23,6 @@ from hitorch._jit.arrangement import Arrangement
 from hitorch._jit.options import Options
 from hitorch._jit.placement import argument_storages
 from hitorch._ops.scope import lowering_scope
-
-
-def _references(arrays: list[Any], index: int) -> int:
-    return sys.getrefcount(arrays[index])
-
-
-_SOLE_OWNER = _references([object()], 0)
-
-
-def _take_for_donation(buffers: Sequence[Buffer]) -> list[Any]:
-    """Arrays that nothing else can see. One that is shared is copied, and so survives."""
-    arrays = [concrete_array(buffer) for buffer in buffers]
-    for buffer in buffers:
-        buffer.array = None
-    for index in range(len(arrays)):
-        if _references(arrays, index) > _SOLE_OWNER:
-            arrays[index] = jax.device_put(arrays[index], may_alias=False)
-    return arrays
 
 
 class Executable:
@@ -67,6 +49,8 @@ class Executable:
         places = [(each.is_new_storage, each.storage) for each in program.effects.new_tensors]
         shared = {place for place, count in collections.Counter(places).items() if count > 1}
         self._aliases = {n for n, place in enumerate(places) if place in shared or not place[0]}
+        self._written_buffers = buffer_finder(program.written_inputs)
+        self._read_buffers = buffer_finder(program.read_inputs)
         self._backwards: dict[tuple[bool, ...], Any] = {}
         pure = program.pure(checks)
 
@@ -110,32 +94,33 @@ class Executable:
     def __call__(self, state: CallState, host_values: Sequence[Any]) -> Any:
         program = self.program
         host = program.host_inputs(state, host_values)
-        written = buffers_of(program.written_inputs, state)
-        consumed, kept = self._split(buffers_of(program.read_inputs, state))
+        written = self._written_buffers(state)
+        consumed, kept = self._split(self._read_buffers(state))
+        given_up = [*written, *consumed]
         with WRITE_LOCK, jax.enable_x64(True), outside_jax_traces():
             self.arrangement.place(state, written)
-            read = [buffer and concrete_array(buffer) for buffer in kept]
-            donated = _take_for_donation([*written, *consumed])
+            read = [each and concrete_array(each) for each in kept] if consumed else arrays_of(kept)
+            donated = take_for_donation(given_up) if given_up else []
             try:
                 arguments = donated[: len(written)], donated[len(written) :], read, host
                 outputs = self._call(*arguments)
             except BaseException:
-                for buffer, array in zip([*written, *consumed], donated, strict=True):
-                    buffer.array = array
+                store(given_up, donated)
                 raise
-            for buffer, array in zip(written, outputs.written, strict=True):
-                buffer.array = array
+            store(written, outputs.written)
             for buffer in consumed:
                 buffer.trace = ENDED
         self.has_run = True
-        if outputs.failed is not None and (index := int(np.asarray(outputs.failed))) >= 0:
-            raise program.effects.failures[index].exception()
+        # New tensors are made while the device works, unless that would give values to strays.
+        if program.effects.strays:
+            self._raise_failure(outputs)
+        tensors = program.make_tensors(state, outputs.new)
+        self._raise_failure(outputs)
 
         if self._written_tensors:
             torch.autograd.graph.increment_version(
                 [state.table.tensors[n] for n in self._written_tensors]
             )
-        tensors = program.make_tensors(state, outputs.new)
         self.arrangement.label(tensors)
         if (gradients := program.effects.gradients) is not None:
             saved = [*outputs.residuals, *(read[n] for n in program.saved_reads)]
@@ -147,6 +132,10 @@ class Executable:
             for n, tensor in zip(gradients.results, attached, strict=True):
                 tensors[n] = tensor
         return program.finish(state, host_values, tensors)
+
+    def _raise_failure(self, outputs: Outputs) -> None:
+        if outputs.failed is not None and (index := int(np.asarray(outputs.failed))) >= 0:
+            raise self.program.effects.failures[index].exception()
 
     def backward(
         self, saved: list[Any], cotangents: Sequence[Any], devices: Sequence[int]

@@ -1,0 +1,49 @@
+"""Giving an array's memory to the program that computes its successor."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._device.buffer import Buffer
+from hitorch._device.tensors import concrete_array
+
+
+def _references(arrays: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, arrays))
+
+
+(_SOLE_OWNER,) = _references([object()])
+
+
+def arrays_of(buffers: Sequence[Buffer]) -> list[Any]:
+    return [
+        array if (array := each.array) is not None else concrete_array(each) for each in buffers
+    ]
+
+
+def take_for_donation(buffers: Sequence[Buffer]) -> list[Any]:
+    """Arrays that nothing else can see. One that is shared is copied, and so survives.
+
+    The caller holds `WRITE_LOCK` until each buffer has an array again.
+    """
+    arrays = arrays_of(buffers)
+    for buffer in buffers:
+        buffer.array = None
+    is_shared = list(map(_SOLE_OWNER.__lt__, _references(arrays)))
+    try:
+        for index in itertools.compress(itertools.count(), is_shared):
+            with jax.enable_x64(True), outside_jax_traces():
+                arrays[index] = jax.device_put(arrays[index], may_alias=False)
+    except BaseException:
+        store(buffers, arrays)
+        raise
+    return arrays
+
+
+def store(buffers: Sequence[Buffer], arrays: Sequence[Any]) -> None:
+    for buffer, array in zip(buffers, arrays, strict=False):
+        buffer.array = array
