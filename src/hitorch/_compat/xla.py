@@ -1,6 +1,8 @@
 """XLA's compiler options, whose names come and go between JAX releases."""
 
+import ctypes
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -42,3 +44,9 @@ def quick_compile_options() -> dict[str, Any]:
 def in_place_options() -> dict[str, Any]:
     """Options for a program that updates arrays in place. They do not change its results."""
     return _known_on_cpu(_IN_PLACE_CPU_OPTIONS)
+
+
+def release_compiler_memory() -> None:
+    """glibc keeps what XLA's compiler has freed, often more than the program then needs."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -13,7 +13,7 @@ from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.xla import in_place_options
+from hitorch._compat.xla import in_place_options, release_compiler_memory
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.donation import arrays_of, store, take_for_donation
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
@@ -110,7 +110,9 @@ class Executable:
             store(written, outputs.written)
             for buffer in consumed:
                 buffer.trace = ENDED
-        self.has_run = True
+        if not self.has_run:
+            self.has_run = True
+            release_compiler_memory()
         # New tensors are made while the device works, unless that would give values to strays.
         if program.effects.strays:
             self._raise_failure(outputs)
