@@ -2,9 +2,12 @@ PYTHON ?= python3.11
 # pyenv's shim runs only a version that is selected.
 MATRIX_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)')
 VENV ?= .venv
+# hitorch and torchax cannot share a process, and torchax needs an older torch.
+TORCHAX_VENV ?= .venv-torchax
+BENCH_JAX ?= jax$(if $(shell command -v nvidia-smi),[cuda13])
 PYTEST = -m pytest -n 2
 
-.PHONY: demo test lint test-full test-matrix
+.PHONY: demo test lint test-full test-matrix bench
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/python examples/train.py
@@ -26,6 +29,10 @@ test-matrix: test .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/python $(PYTEST)
 	.venv-newest/bin/python $(PYTEST)
 
+bench: $(VENV)/.bench $(TORCHAX_VENV)/.ready
+	$(VENV)/bin/python -m benchmarks --torchax-python $(TORCHAX_VENV)/bin/python
+	$(VENV)/bin/python -m benchmarks.report
+
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e .
@@ -33,6 +40,16 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt matplotlib '$(BENCH_JAX)'
+	touch $@
+
+$(TORCHAX_VENV)/.ready: constraints.txt | $(VENV)/.dev
+	$(VENV)/bin/uv venv --quiet --clear --python $(MATRIX_PYTHON) $(@D)
+	$(VENV)/bin/uv pip install --quiet --python $(@D)/bin/python 'torch==2.11.*' torchax==0.0.13 \
+		flax optax '$(BENCH_JAX)' $(shell grep '^jax\|^transformers' constraints.txt)
 	touch $@
 
 .venv-oldest/.ready: RELEASES = 'torch==2.11.*' jax==0.11.2

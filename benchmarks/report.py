@@ -1,0 +1,194 @@
+"""Writes the tables of docs/performance.md, and its chart, from a file of results."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from benchmarks.workloads import NEW_TOKENS
+
+ROOT = Path(__file__).parent.parent
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "performance.svg"
+COMPILED = ("PyTorch", "Inductor", "torchax", "JAX", "hitorch")
+EAGER = ("PyTorch", "torchax eager", "hitorch eager")
+MIB = 1 << 20
+
+
+def _time(result):
+    return median(result["rounds"])
+
+
+def _first(result):
+    return sum(result["first"])
+
+
+def _ratios(workloads, other, ours="hitorch", measure=_time):
+    """By workload, the other's figure over ours."""
+    return {
+        name: measure(results[other]) / measure(results[ours])
+        for name, results in workloads.items()
+        if all("rounds" in results.get(each, ()) for each in (other, ours))
+    }
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _grid(workloads, contenders, cell):
+    """A row for each workload that the last of the contenders has entered."""
+
+    def text(result):
+        return "" if result is None else "failed" if "error" in result else cell(result)
+
+    rows = [
+        [name, *(text(results.get(each)) for each in contenders)]
+        for name, results in workloads.items()
+        if contenders[-1] in results
+    ]
+    return _table(["Workload", *contenders], rows)
+
+
+def _digits(number):
+    return f"{number:.0f}" if number >= 100 else f"{number:#.3g}".rstrip(".")
+
+
+def _with_spread(result):
+    rounds = sorted(result["rounds"])
+    spread = (rounds[-2] - rounds[1]) / 2 / _time(result)
+    return f"{_digits(_time(result) * 1e3)} ±{spread:.0%}"
+
+
+def _span(values):
+    return f"{min(values):.2f}x to {max(values):.2f}x"
+
+
+def _speed_targets(workloads):
+    torchax, inductor = (_ratios(workloads, each).values() for each in ("torchax", "Inductor"))
+    for name, ratios, goal in (("torchax", torchax, 1.15), ("Inductor", inductor, 1.3)):
+        mean = geometric_mean(ratios)
+        yield (
+            f"compiled speed over {name}, geometric mean",
+            f"{goal}x",
+            f"{mean:.2f}x",
+            mean >= goal,
+        )
+    yield (
+        "lowest compiled speed over torchax",
+        "0.95x",
+        f"{min(torchax):.2f}x",
+        min(torchax) >= 0.95,
+    )
+    times = [1 / each for each in _ratios(workloads, "JAX").values()]
+    yield "compiled time over hand-written JAX", "1.05x", _span(times), max(times) <= 1.05
+    eager = _ratios(workloads, "torchax eager", "hitorch eager").values()
+    yield "eager speed over torchax", "6x", _span(eager), min(eager) >= 6
+    first = _ratios(workloads, "Inductor", measure=_first).values()
+    yield "speed of the first calls over Inductor", "8x", _span(first), min(first) >= 8
+    (name,) = (each for each in workloads if "generate" in each)
+    speed, tokens = (
+        _ratios(workloads, "PyTorch")[name],
+        NEW_TOKENS / _time(workloads[name]["hitorch"]),
+    )
+    yield "`generate` over PyTorch", "1.5x", f"{speed:.2f}x, {tokens:.0f} tokens/s", speed >= 1.5
+    peaks = _ratios(workloads, "PyTorch", measure=lambda result: result["peak"])
+    steps = [1 / ratio for name, ratio in peaks.items() if "step" in name]
+    yield "peak memory of a training step over PyTorch", "1x", _span(steps), max(steps) <= 1
+
+
+def _scaling_targets(scaling):
+    cost = scaling["call_cost"]
+    extra = (cost["hitorch"] - cost["JAX"]) * 1e6
+    figure = f"{extra:.0f} µs, on top of {cost['JAX'] * 1e6:.0f} µs"
+    yield "cached call with 300 parameters, beyond `jax.jit`", "100 µs", figure, extra <= 100
+    (few, short), *_, (many, long) = scaling["trace_time"].items()
+    figure = f"{short:.1f} s at {few} layers, {long:.1f} s at {many}"
+    yield "trace time by depth", "linear", figure, long / short <= int(many) / int(few)
+    # Growth is judged over the second half of each run, once the caches have filled.
+    for name, goal, share in (("steps", "flat", 0.01), ("shapes", "bounded", 0.1)):
+        resident = scaling[f"memory_over_{name}"]
+        points = (f"{size // MIB} MiB at {int(count):,}" for count, size in resident.items())
+        is_met = resident["10000"] <= resident["5000"] * (1 + share)
+        yield f"resident memory by number of {name}", goal, "; ".join(points), is_met
+
+
+def _targets(results):
+    found = [*_speed_targets(results["workloads"]), *_scaling_targets(results["scaling"])]
+    rows = [[*texts, "yes" if is_met else "**no**"] for *texts, is_met in found]
+    return _table(["Measure", "Target", "Figure", "Met"], rows)
+
+
+def _setup(results):
+    ours, theirs = (results["versions"][each] for each in ("hitorch", "torchax"))
+    return (
+        f"Measured on {results['hardware']}, with torch {ours['torch']}, JAX {ours['jax']} and "
+        f"transformers {ours['transformers']}.\ntorchax 0.0.13 ran on torch {theirs['torch']} and "
+        f"JAX {theirs['jax']}."
+    )
+
+
+def _sections(results):
+    workloads = results["workloads"]
+    return {
+        "setup": _setup(results),
+        "targets": _targets(results),
+        "compiled": _grid(workloads, COMPILED, _with_spread),
+        "eager": _grid(workloads, EAGER, _with_spread),
+        "first": _grid(workloads, COMPILED, lambda result: f"{_first(result):.1f}"),
+        "memory": _grid(
+            workloads,
+            COMPILED,
+            lambda result: f"{result['peak'] // MIB} ({result['peak_at_first'] // MIB})",
+        ),
+    }
+
+
+def _draw(results):
+    workloads = results["workloads"]
+    rows = [(name, "hitorch") for name, each in workloads.items() if "hitorch" in each]
+    rows += [(name, "hitorch eager") for name, each in workloads.items() if "hitorch eager" in each]
+    figure = Figure(figsize=(8, 1.3 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    styles = {"PyTorch": "o", "Inductor": "s", "torchax": "D", "JAX": "^"}
+    for other, marker in styles.items():
+        points = []
+        for y, (name, ours) in enumerate(rows):
+            rival = other if ours == "hitorch" or other == "PyTorch" else f"{other} eager"
+            if ratio := _ratios(workloads, rival, ours).get(name):
+                points.append((ratio, y))
+        axes.scatter(*zip(*points, strict=True), marker=marker, label=other, alpha=0.85, zorder=3)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x" if x >= 1 else f"1/{1 / x:g}")
+    axes.set_xlim(axes.get_xlim())
+    axes.axvspan(axes.get_xlim()[0], 1, color="0.93")
+    axes.axvline(1, color="black", linewidth=1)
+    labels = [name if ours == "hitorch" else f"eager: {name}" for name, ours in rows]
+    axes.set_yticks(range(len(rows)), labels)
+    axes.invert_yaxis()
+    axes.grid(color="0.85")
+    axes.set_xlabel("hitorch's speed over each contender. It loses in the shaded part.")
+    figure.legend(loc="outside upper center", ncols=len(styles), frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hitorch"}):
+        figure.savefig(CHART, metadata={"Date": None})
+    return figure
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=ROOT / "benchmarks/results.json")
+    results = json.loads(parser.parse_args().results.read_text())
+    page = PAGE.read_text()
+    for name, text in _sections(results).items():
+        pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+        page = pattern.sub(rf"\1\n{text}\n\n\2", page)
+    PAGE.write_text(page)
+    _draw(results)
+
+
+if __name__ == "__main__":
+    main()
