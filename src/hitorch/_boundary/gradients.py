@@ -131,6 +131,8 @@ def residuals_of(graph: Graph, gradients: Gradients) -> list[Any]:
     """The variables of the forward pass, inputs included, that the backward pass uses."""
     start = graph.position_of_placeholder[gradients.cotangents[0]]
     forward = [var for equation in graph.equations[:start] for var in equation.outvars]
+    # A value of a user's type cannot be a result of the program, and is put together again.
+    forward = [var for var in forward if not var.aval.is_high]
     late = [var for n, var in graph.placeholders.items() if n > gradients.cotangents[-1]]
     _, needed = graph.slice([each for each in gradients.values if each is not None], set(forward))
     return [var for var in forward + late if var in needed]

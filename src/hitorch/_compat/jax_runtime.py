@@ -9,6 +9,9 @@ from jax._src import config, core, mesh, xla_bridge
 
 from hitorch._compat.versions import release
 
+# JAX 0.11 moved the state of the context mesh.
+_mesh_state: Any = mesh if hasattr(mesh, "device_context") else config
+
 # Asking any public question about devices would start the backend, after which
 # `jax.distributed.initialize` fails and forking is unsafe.
 backend_is_initialized = xla_bridge.backends_are_initialized
@@ -35,13 +38,13 @@ context_mesh = mesh.get_concrete_mesh
 def using_mesh(chosen: Any) -> Iterator[None]:
     """`jax.set_mesh`, which itself refuses to be used under a trace."""
     shape = mesh.empty_abstract_mesh if chosen.empty else chosen.abstract_mesh
-    abstract = config.abstract_mesh_context_manager.swap_local(shape)
-    concrete = config.device_context.swap_local(chosen)
+    abstract = _mesh_state.abstract_mesh_context_manager.swap_local(shape)
+    concrete = _mesh_state.device_context.swap_local(chosen)
     try:
         yield
     finally:
-        config.abstract_mesh_context_manager.set_local(abstract)
-        config.device_context.set_local(concrete)
+        _mesh_state.abstract_mesh_context_manager.set_local(abstract)
+        _mesh_state.device_context.set_local(concrete)
 
 
 def uncommitted(array: Any) -> jax.Array:
@@ -68,14 +71,14 @@ class JaxContext:
     def resumed(self) -> Iterator[None]:
         """Compute there, from within transformations that have started since."""
         axes = core.trace_ctx.axis_env
-        outer_mesh = config.abstract_mesh_context_manager.swap_local(self._mesh)
+        outer_mesh = _mesh_state.abstract_mesh_context_manager.swap_local(self._mesh)
         core.trace_ctx.set_axis_env(self._axes)
         try:
             with core.set_current_trace(self._trace), config._check_vma(self._checks_varying):
                 yield
         finally:
             core.trace_ctx.set_axis_env(axes)
-            config.abstract_mesh_context_manager.set_local(outer_mesh)
+            _mesh_state.abstract_mesh_context_manager.set_local(outer_mesh)
 
 
 def typed_manual_axes() -> frozenset[Any]:

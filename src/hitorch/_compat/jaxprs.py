@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax._src.core import NamedAxisEffect
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 _placeholder = core.Primitive("hitorch_placeholder")
 _placeholder.def_abstract_eval(lambda *, index, aval: aval)
@@ -62,8 +63,9 @@ def keeping_high_level() -> Iterator[None]:
 
 def expanded(fn: Callable[..., Any], arrays: Sequence[Any]) -> Callable[..., list[Any]]:
     """`fn` without high-level primitives, which would cost `jax.jit` its C++ dispatch."""
-    jaxpr = jax.jit(lambda *flat: fn(*flat), keep_unused=True).trace(*arrays).lojax.jaxpr
-    return core.jaxpr_as_fun(jaxpr)
+    closed = jax.jit(lambda *flat: fn(*flat), keep_unused=True).trace(*arrays).lojax.jaxpr
+    live, _ = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    return lambda *flat: jax.core.eval_jaxpr(live, closed.consts, *flat)
 
 
 class Graph:

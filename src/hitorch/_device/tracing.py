@@ -24,6 +24,8 @@ class Trace:
 
     # True for the trace of one operator's decomposition, which eager code starts too.
     is_within_operator = False
+    # True for the trace of a function that a JAX transformation calls.
+    is_region = False
 
     def read(self, buffer: "Buffer") -> jax.Array:
         if buffer.trace is not self:

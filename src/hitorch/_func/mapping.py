@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hitorch._values.structure import Structure, stacking_axes, tensor_types
+from hitorch._values.structure import Structure, stacking_axes
 from hitorch._values.types import HiType, TensorType, component_axes
 
 
@@ -21,22 +21,12 @@ def is_axis(spec: Any) -> bool:
     return spec is None or isinstance(spec, int)
 
 
-def _sizes(ty: HiType, spec: Any, option: str) -> set[int]:
+def _sizes(ty: HiType, spec: Any) -> set[int]:
     """The lengths of the axes that `spec` maps."""
     if spec is None:
         return set()
-    if type(ty).dec_rank is HiType.dec_rank:
-        pairs = [
-            pair for pair in zip(ty.lo_ty(), ty.spread(spec), strict=True) if pair[1] is not None
-        ]
-        if any(not -each.ndim <= axis < each.ndim for each, axis in pairs):
-            raise ValueError(
-                f"{option} asks for axis {spec} of a {ty.str_short()}, which has no such axis. "
-                "Use None for what is not mapped."
-            )
-        return {each.shape[axis] for each, axis in pairs}
-    sliced = ty.dec_rank(None, spec)  # type: ignore[arg-type]
-    pairs = list(zip(ty.lo_ty(), component_axes(sliced, spec), strict=True))
+    one = ty.dec_rank(None, spec)
+    pairs = list(zip(ty.lo_ty(), component_axes(one, spec), strict=True))
     return {each.shape[axis] for each, axis in pairs if axis is not None}
 
 
@@ -45,7 +35,7 @@ def sliced(
 ) -> tuple[Structure, list[int | None], int]:
     """The structure of one slice, the axis of each tensor, and how many slices there are."""
     pairs = list(zip(structure.value_types, specs, strict=True))
-    sizes = set().union(*(_sizes(ty, spec, option) for ty, spec in pairs))
+    sizes = set().union(*(_sizes(ty, spec) for ty, spec in pairs))
     sizes |= set() if size is None else {size}
     if len(sizes) != 1:
         raise ValueError(
@@ -78,10 +68,6 @@ def stacked(
 ) -> tuple[Structure, list[int | None]]:
     """The structure of `size` such nests together, and the axis of each tensor."""
     pairs = list(zip(structure.value_types, specs, strict=True))
-    for ty, spec in pairs:
-        ndim = min((each.ndim for each in tensor_types(ty)), default=0)
-        if isinstance(spec, int) and not -ndim - 1 <= spec <= ndim:
-            raise ValueError(f"out_axes is {spec}, which is out of range for a {ty.str_short()}.")
     types = [ty if spec is None else ty.inc_rank(size, spec) for ty, spec in pairs]
     return structure.with_types(types), [axis for pair in pairs for axis in stacking_axes(*pair)]
 

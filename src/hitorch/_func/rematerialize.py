@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax import ad_checkpoint
 
-from hitorch._boundary.nested.body import Terms, active_region, record_body
+from hitorch._boundary.nested.body import Terms, record_body
 from hitorch._boundary.nested.call import Call
+from hitorch._boundary.nested.captures import active_region
 from hitorch._boundary.nested.jax_node import JaxFunction
 from hitorch._values.structure import flatten, joined
 

@@ -40,7 +40,7 @@ def vjp(
             edges[n] = get_gradient_edge(tensors[n])
         unsaved = None if saveable_args is True else Unsaved(inputs, tensors, saveable_args)
         with (
-            differentiating() as residuals,
+            differentiating() as forward,
             unsaved.hooks() if unsaved else contextlib.nullcontext(),
         ):
             result = fun(*inputs.build(tensors))
@@ -51,14 +51,18 @@ def vjp(
         kept = [Alias.apply(each, each.detach) for each in outputs]
 
     pullback = Pullback(inputs, edges, kept, structure, [each.device for each in tensors])
-    pullback.structured_residuals = residuals
     pullback.placements = {n: placement_of(tensors[n]) for n in edges}
+    pullback.structured_residuals = forward.residuals
     if unsaved is not None:
         pullback.unsaved, pullback.args_res = unsaved, unsaved.args_res
     pullback.is_differentiated = outer_mode and _reaches_other_leaves([*outputs, *extras], roots)
     if not pullback.is_differentiated:
         result = structure.build([each.detach() for each in outputs])
         aux = aux_structure.build([each.detach() for each in extras]) if extras else aux
+    for box in forward.holders.values():
+        held, contents = flatten(box.get())
+        if not (outer_mode and _reaches_other_leaves(held, roots)):
+            box.set(contents.build([each.detach() for each in held]))
     return (result, pullback, aux) if has_aux else (result, pullback)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import torch
 
-from hitorch._boundary.nested.body import active_region
+from hitorch._boundary.nested.captures import active_region
 from hitorch._compat.torch_autograd import without_function_modes
 from hitorch._device.tensors import buffer_of, on_device
 from hitorch._dtypes import jax_dtype

@@ -22,6 +22,8 @@ from hitorch._device.placements import placement_of
 from hitorch._device.resharding import placed_copy
 from hitorch._device.tensors import DEVICE_TYPE, buffer_of, concrete_array, on_device, view_of
 from hitorch._jit.options import Options
+from hitorch._values.structure import placed
+from hitorch._values.types import is_registered
 
 
 def argument_storages(state: CallState, names: Collection[str]) -> set[int]:
@@ -168,6 +170,8 @@ def device_put(tree: Any, formats: Any) -> Any:
     """
 
     def put(where: Format | None, value: Any) -> Any:
+        if is_registered(value):
+            return placed(value, where, lambda tensor, part: put(part, tensor.detach()))
         if not isinstance(value, torch.Tensor):
             return value
         where = _resolved("formats", where)
@@ -183,10 +187,10 @@ def device_put(tree: Any, formats: Any) -> Any:
     # Not `jax.tree.map`, to which a state dict and a plain dict loaded from a file do not match.
     def place(where: Any, value: Any) -> Any:
         if isinstance(value, dict):
-            placed = copy.copy(value)
+            copied = copy.copy(value)
             for key, item in value.items():
-                placed[key] = place(where.get(key) if isinstance(where, dict) else where, item)
-            return placed
+                copied[key] = place(where.get(key) if isinstance(where, dict) else where, item)
+            return copied
         if isinstance(value, list | tuple):
             wheres = where if isinstance(where, list | tuple) else [where] * len(value)
             items = [place(*pair) for pair in zip(wheres, value, strict=True)]

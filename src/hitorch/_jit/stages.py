@@ -9,6 +9,7 @@ import torch
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import buffers_of
 from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._compat.jaxprs import keeping_high_level
 from hitorch._device.tensors import buffer_of, on_device, view_of
 from hitorch._jit.executable import Executable
 
@@ -27,12 +28,20 @@ class Lowered:
             buffers_of(inputs, state) for inputs in (program.written_inputs, program.read_inputs)
         ]
         with jax.enable_x64(True), outside_jax_traces():
-            self._traced = executable.jitted.trace(*executable.abstract_arguments(state))
+            self._jitted, self._arguments = executable.jitted, executable.abstract_arguments(state)
+            self._traced = self._jitted.trace(*self._arguments)
             self._lowered = self._traced.lower()
 
     @property
     def jaxpr(self) -> Any:
-        return self._traced.jaxpr
+        """The traced program, with one equation for each primitive of `hitorch.extend`."""
+        with jax.enable_x64(True), outside_jax_traces(), keeping_high_level():
+            return jax.make_jaxpr(lambda *args: self._jitted.__wrapped__(*args))(*self._arguments)
+
+    @property
+    def lojax(self) -> Any:
+        """Its `jaxpr` is the program with those primitives expanded, and values taken apart."""
+        return self._traced.lojax
 
     def as_text(self) -> str:
         """The StableHLO."""

@@ -24,6 +24,8 @@ from hitorch._device.placements import placement_of
 from hitorch._device.resharding import has_no_values_yet, reshard
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
+from hitorch._values.structure import placed
+from hitorch._values.types import is_registered
 
 
 def require_mesh(function: str, mesh: Any) -> None:
@@ -107,6 +109,10 @@ def shard(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor
     Gradients flow through it. In a compiled or transformed function it constrains how XLA splits
     the value and its gradient.
     """
+    if is_registered(tensor):
+        return placed(
+            tensor, spec, lambda component, part: shard(component, mesh, part or PartitionSpec())
+        )
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(
             f"shard: `tensor` must be a torch.Tensor, but its type is {type(tensor).__name__}. "

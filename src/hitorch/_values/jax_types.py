@@ -71,7 +71,9 @@ class ValueType(JaxType):
         return list(value.arrays)
 
     def raise_val(self, *arrays: Any) -> JaxValue:
-        return JaxValue(self.ty, arrays)
+        # `scan` puts its stacked results together with the type of one slice.
+        is_stacked = arrays[0].ndim > self.ndim
+        return JaxValue(self.inc_rank(len(arrays[0]), 0).ty if is_stacked else self.ty, arrays)
 
     def to_tangent_aval(self) -> Any:
         return jax_type(_tangent(self.ty))

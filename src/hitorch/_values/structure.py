@@ -10,7 +10,13 @@ import numpy as np
 import torch
 
 from hitorch._values.containers import Same, flatten_nest
-from hitorch._values.tangents import adds_by_component, carriers_of, groups_of, with_carriers
+from hitorch._values.tangents import (
+    adds_by_component,
+    carriers_of,
+    groups_of,
+    unusual_sum,
+    with_carriers,
+)
 from hitorch._values.types import (
     HiType,
     TensorType,
@@ -68,14 +74,19 @@ def put_together(ty: HiType, tensors: Sequence[torch.Tensor]) -> Any:
     return ty.raise_val(*itertools.chain.from_iterable(groups))
 
 
+def placed(value: Any, spec: Any, place: Callable[[torch.Tensor, Any], torch.Tensor]) -> Any:
+    """A value of a user's type, with `place(component, its spec)` for each component."""
+    ty = typeof(value)
+    tensors = take_apart(ty, value)
+    is_one = type(spec) is not type(value) and not hasattr(spec, "to_lo")
+    specs = [spec] * len(ty.lo_ty()) if is_one and not isinstance(spec, jax.P) else ty.spread(spec)
+    return put_together(ty, [*map(place, tensors, specs), *tensors[len(specs) :]])
+
+
 def require_plain_sums(ty: HiType, transformation: str) -> None:
-    for _, tangent in groups_of(ty):
+    for _, tangent in groups_of(ty) if torch.is_grad_enabled() else ():
         if tangent is not None and not adds_by_component(tangent):
-            raise TypeError(
-                f"{transformation} adds gradients component by component, and "
-                f"{type(tangent).__name__}.vspace_add does otherwise. Make the value inside the "
-                "transformed function, or give it a tangent type with the ordinary sum."
-            )
+            raise unusual_sum(tangent, transformation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,6 +186,20 @@ def flatten(nest: Any, *, numbers: bool = False) -> tuple[list[torch.Tensor], St
             tensors += take_apart(ty, leaf)
         described.append(ty if isinstance(ty, HiType) else Same(leaf))
     return tensors, Structure(treedef, tuple(described))
+
+
+def structure_of(nest: Any, *, numbers: bool = False) -> Structure:
+    """What `flatten` would give, without touching a tensor. A type stands for a value of it."""
+
+    def described(leaf: Any) -> HiType | Same:
+        if numbers and isinstance(leaf, np.generic | np.ndarray):
+            leaf = torch.as_tensor(leaf)
+        is_typed = isinstance(leaf, torch.Tensor) or is_registered(leaf)
+        ty = typeof(leaf) if is_typed or (numbers and isinstance(leaf, _NUMBERS)) else leaf
+        return ty if isinstance(ty, HiType) else Same(leaf)
+
+    leaves, treedef = flatten_nest(nest)
+    return Structure(treedef, tuple(map(described, leaves)))
 
 
 def stacking_axes(ty: HiType, spec: Any) -> list[int | None]:

@@ -65,7 +65,7 @@ def tangent_components(value: Any, ty: HiType, what: str) -> dict[int, torch.Ten
 
 def tangent_tensors(nest: Any, primal: Structure, what: str) -> dict[int, torch.Tensor]:
     """`tangent_components` for a nest. None or a `Zero` may stand for any part of it."""
-    values = _leaves_like(nest, primal.treedef)
+    values = leaves_like(nest, primal.treedef)
     if values is None:
         raise TypeError(
             f"{what} has the structure {flatten_nest(nest)[1]}, and must have that of {primal}."
@@ -80,7 +80,7 @@ def tangent_tensors(nest: Any, primal: Structure, what: str) -> dict[int, torch.
     return found
 
 
-def _leaves_like(nest: Any, treedef: Any) -> list[Any] | None:
+def leaves_like(nest: Any, treedef: Any) -> list[Any] | None:
     if nest is None or isinstance(nest, Zero):
         return [None] * treedef.num_leaves
     if treedef.node_data() is None:
@@ -97,7 +97,7 @@ def _leaves_like(nest: Any, treedef: Any) -> list[Any] | None:
         return leaves if found == treedef else None
     if len(children) != len(treedef.children()):
         return None
-    parts = list(map(_leaves_like, children, treedef.children()))
+    parts = list(map(leaves_like, children, treedef.children()))
     return (
         None if any(each is None for each in parts) else [x for each in parts for x in each or ()]
     )

@@ -14,8 +14,8 @@ import torch
 
 from hitorch._compat.torch_autograd import function_class_of
 from hitorch._compat.torch_dispatch import unobserved
-from hitorch._device.tensors import empty_tensor, on_device
-from hitorch._device.tracing import tracing
+from hitorch._device.tensors import buffer_of, empty_tensor, on_device
+from hitorch._device.tracing import ACTIVE, tracing
 from hitorch._values.types import HiType, TensorType, is_inexact
 
 # The attribute of a component: `(its position in the value, the value's carriers)`.
@@ -68,6 +68,14 @@ def adds_by_component(tangent: HiType) -> bool:
         )
         total = tangent.lower_val(tangent.vspace_add(tangent.raise_val(*x), tangent.raise_val(*y)))
         return all(torch.equal(c.cpu(), a + b) for a, b, c in zip(x, y, total, strict=True))
+
+
+def unusual_sum(tangent: HiType, transformation: str) -> TypeError:
+    return TypeError(
+        f"{transformation} adds gradients component by component, and "
+        f"{type(tangent).__name__}.vspace_add does otherwise. Make the value inside the "
+        "transformed function, or give it a tangent type with the ordinary sum."
+    )
 
 
 def carrier(ty: TensorType, like: torch.Tensor) -> torch.Tensor:
@@ -171,6 +179,10 @@ def carriers_of(components: Sequence[torch.Tensor], tangent: HiType) -> list[tor
     ):
         carriers = list(tags[0][1])
         if torch.is_grad_enabled() and not adds_by_component(tangent):
+            with unobserved():
+                trace = ACTIVE.trace
+                if trace and trace.is_region and buffer_of(carriers[0]).trace is not trace:
+                    raise unusual_sum(tangent, "A traced transformation")
             forked = _Fork.apply(tangent, *carriers)
             carriers = list(forked[: len(carriers)])
             _hang(components, forked[len(carriers) :])

@@ -57,7 +57,7 @@ class HiType:
         """For a tangent type: a sum. By default the components are added."""
         return self.raise_val(*map(torch.add, self.lower_val(x), self.lower_val(y)))
 
-    def dec_rank(self, size: int, spec: Any, /) -> "HiType":
+    def dec_rank(self, size: int | None, spec: Any, /) -> "HiType":
         """The type of one slice of a value that is mapped as `spec` says."""
         return self._with_shapes(spec, lambda shape, axis: shape[:axis] + shape[axis + 1 :], 0)
 
@@ -84,10 +84,10 @@ class HiType:
     def spread(self, spec: Any) -> list[Any]:
         """One axis or `PartitionSpec` for each component."""
         components = self.lo_ty()
-        if hasattr(spec, "to_lo"):
-            return list(spec.to_lo())
         if isinstance(spec, jax.sharding.PartitionSpec):
             return [jax.P(*tuple(spec)[: each.ndim]) for each in components]
+        if hasattr(spec, "to_lo"):
+            return list(spec.to_lo())
         if spec is None or isinstance(spec, int):
             return [spec] * len(components)
         try:
@@ -104,14 +104,17 @@ class HiType:
         return typeof(self.raise_val(*(each.abstract() for each in components)))
 
     def _with_shapes(self, spec: Any, change: Callable[..., Any], added: int) -> "HiType":
-        return self.with_components(
-            [
-                each
-                if axis is None
-                else TensorType(change(each.shape, axis % (each.ndim + added)), each.dtype)
-                for each, axis in zip(self.lo_ty(), self.spread(spec), strict=True)
-            ]
-        )
+        changed = []
+        for each, axis in zip(self.lo_ty(), self.spread(spec), strict=True):
+            rank = each.ndim + added
+            if axis is not None and not -rank <= axis < rank:
+                raise ValueError(
+                    f"The axis {axis} is asked of a {self.str_short()}, which has no such axis. "
+                    "Use None for what is not mapped."
+                )
+            shape = each.shape if axis is None else change(each.shape, axis % rank)
+            changed.append(TensorType(shape, each.dtype))
+        return self.with_components(changed)
 
     def _resized(self, mesh: Any, spec: Any, change: Callable[[int, int], int]) -> "HiType":
         resized = []
@@ -165,6 +168,9 @@ class TensorType(HiType):
     def to_tangent_aval(self) -> "TensorType":
         return self
 
+    def with_components(self, components: Sequence["TensorType"]) -> "TensorType":
+        return components[0]
+
     def vspace_zero(self) -> torch.Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device="jax")
 
@@ -202,12 +208,18 @@ def is_registered(value: Any) -> bool:
     return type(value) in _TYPEOF
 
 
+def _dtype_of_number(value: Any) -> torch.dtype:
+    default = torch.get_default_dtype()
+    kinds = {bool: torch.bool, int: torch.int64, float: default}
+    return kinds.get(type(value)) or default.to_complex()
+
+
 def typeof(value: Any) -> Any:
     """The type of a tensor, a number or a value of a registered class."""
     if isinstance(value, torch.Tensor):
         return TensorType(value.shape, value.dtype)
     if type(value) in _NUMBER_TYPES:
-        return TensorType((), torch.result_type(value, value))
+        return TensorType((), _dtype_of_number(value))
     if type(value) not in _TYPEOF:
         raise TypeError(
             f"A {type(value).__name__} has no type. Pass a tensor, or register the class with "

@@ -22,7 +22,6 @@ from hitorch._compat.torch_dispatch import unobserved
 from hitorch._compat.torch_tracing import next_autograd_sequence_number, sequence_number
 from hitorch._device.buffer import Buffer
 from hitorch._device.tensors import buffer_of, on_device, tensor_from_array, traced_value
-from hitorch._device.tracing import ACTIVE
 from hitorch._ops.checks import Checks, Failure
 from hitorch._values.structure import Structure, flatten, require_plain_sums
 from hitorch._values.tangents import as_root
@@ -102,6 +101,17 @@ class Body:
         changed = dict(zip(self.changed_keys, outputs[count:], strict=True))
         return Outcome(outputs[:count], changed, failed)
 
+    def captured(self) -> list[Any]:
+        """The values of the inputs that are no arguments."""
+        return [self.given[key] for key in self.value_keys if key in self.given]
+
+    def bare(self) -> Callable[..., list[Any]]:
+        """From the arguments and then `captured` to the results and the failure code.
+
+        It has no derivative, and refers to nothing outside, so a program may hold on to it.
+        """
+        return self.stage.region.evaluate.plain(self.stage.inputs, self.stage.atoms)
+
     def words_for(self, turn: Any, given: Mapping[Any, Any] = {}) -> dict[Any, Any]:
         """The random words of the run with this number, where a Python loop would have them."""
         turn = jnp.asarray(turn, np.uint64)
@@ -114,10 +124,6 @@ class Body:
         pairs = zip(self.value_keys, stage.inputs, strict=True)
         marks = {var: inputs.get(key, frozenset()) for key, var in pairs}
         return axes_of_variation(stage.region.graph.slice(stage.atoms, ())[0], marks, stage.atoms)
-
-
-def active_region() -> Region | None:
-    return ACTIVE.trace if isinstance(ACTIVE.trace, Region) else None
 
 
 def record_body(

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from hitorch._boundary.nested.body import Body, active_region, log_struct
+from hitorch._boundary.nested.body import Body, log_struct
+from hitorch._boundary.nested.captures import active_region
 from hitorch._boundary.nested.jax_node import JaxFunction, Operand, array_of, hold
 from hitorch._boundary.nested.passes import log
 from hitorch._boundary.nested.sealing import as_declared

@@ -30,8 +30,8 @@ _CONSTANT_ARGUMENTS: dict[Any, dict[Any, str]] = {
 }
 
 
-def _active_region() -> Any:
-    return ACTIVE.trace if hasattr(ACTIVE.trace, "stand_in") else None
+def active_region() -> Any:
+    return ACTIVE.trace if ACTIVE.trace and ACTIVE.trace.is_region else None
 
 
 def _map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -45,7 +45,7 @@ def _map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def _convert_arguments(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    if (region := _active_region()) is None:
+    if (region := active_region()) is None:
         return args
     with without_function_modes():
         return _map_tensors(region.stand_in, args)
@@ -83,7 +83,7 @@ class _Captures(TorchFunctionMode):
         self, fn: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        region = _active_region()
+        region = active_region()
         if region is None or fn == torch.Tensor.grad.__get__:  # type: ignore[union-attr]
             return fn(*args, **kwargs)
         originals: dict[int, torch.Tensor] = {}

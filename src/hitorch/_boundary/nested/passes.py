@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hitorch._compat.torch_autograd import current_pass, run_backward
+from hitorch._device.tracing import ACTIVE
 
 
 class Purpose(enum.Enum):
@@ -33,10 +34,18 @@ class _Pass:
     number: int | None = None
 
 
+class Forward:
+    """What a `vjp` learns while its function runs."""
+
+    def __init__(self) -> None:
+        self.trace = ACTIVE.trace
+        self.residuals: list[Any] = []
+        self.holders: dict[int, Any] = {}
+
+
 class _Current(threading.local):
     backward: _Pass | None = None
-    # For each `vjp` whose function is running: the structured residuals so far.
-    forwards: tuple[list[Any], ...] = ()
+    forwards: tuple[Forward, ...] = ()
 
 
 _current = _Current()
@@ -100,9 +109,9 @@ def nodes_behind(tensors: Sequence[torch.Tensor], is_end: Callable[[Any], bool])
 
 
 @contextlib.contextmanager
-def differentiating() -> Iterator[list[Any]]:
-    """Round a function that will be pulled back. Yields its structured residuals."""
-    outer, _current.forwards = _current.forwards, (*_current.forwards, [])
+def differentiating() -> Iterator[Forward]:
+    """Round a function that will be pulled back."""
+    outer, _current.forwards = _current.forwards, (*_current.forwards, Forward())
     try:
         yield _current.forwards[-1]
     finally:
@@ -115,4 +124,11 @@ def is_differentiating() -> bool:
 
 def expose_residuals(residuals: Any) -> None:
     if _current.forwards:
-        _current.forwards[-1].append(residuals)
+        _current.forwards[-1].residuals.append(residuals)
+
+
+def note_holder(holder: Any) -> None:
+    """A Box is being set, perhaps to a value with a history that is of no use afterwards."""
+    for each in _current.forwards:
+        if each.trace is ACTIVE.trace:
+            each.holders[id(holder)] = holder

@@ -57,6 +57,8 @@ class Capture(NamedTuple):
 class Region(DrawingTrace):
     """Works on its own copies of all that it captures, so that nothing outside changes."""
 
+    is_region = True
+
     def __init__(self, name: str, surroundings: Surroundings, narrow: bool) -> None:
         super().__init__()
         self.name, self.graph = name, Graph()

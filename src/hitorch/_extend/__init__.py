@@ -1,0 +1,1 @@
+"""Types and primitives that users define."""

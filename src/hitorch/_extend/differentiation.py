@@ -1,0 +1,205 @@
+"""A primitive as a node of autograd's graph, which runs the user's rules."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+
+from hitorch._boundary.nested.body import record_body
+from hitorch._boundary.nested.call import Call
+from hitorch._boundary.nested.captures import active_region
+from hitorch._boundary.nested.derivatives import transpose_of
+from hitorch._boundary.nested.passes import Purpose, expose_residuals, log, purpose
+from hitorch._compat.torch_autograd import inputs_in_demand
+from hitorch._device.random import DEFAULT_GENERATOR
+from hitorch._device.tracing import ACTIVE
+from hitorch._extend.derived import jvp_from_lin, tangent_half
+from hitorch._extend.equations import rule_terms
+from hitorch._extend.rules import (
+    GradAccum,
+    NullAccum,
+    checked,
+    has_rule,
+    on_copies,
+    private_copy,
+    tangents_of,
+)
+from hitorch._func.forward import is_linearizing
+from hitorch._func.rematerialize import under_policies
+from hitorch._values.structure import Structure, flatten, structure_of
+from hitorch._values.tangent_values import leaves_like, tangent_tensors
+from hitorch._values.types import missing_rule
+
+_DERIVE_VJP = ", or set `vjp_fwd, vjp_bwd_retval = vjp_from_jvp`"
+
+
+def _flags_by_value(structure: Structure, flags: Sequence[bool]) -> list[bool]:
+    return [any(each) for each in structure.split(flags)]
+
+
+def _forward_rule(prim: Any, flags: Sequence[bool], *args: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The result of `vjp_fwd`, and what `vjp_bwd` takes before the cotangent."""
+    found = prim.vjp_fwd(prim._arguments.fill(_flags_by_value(prim._arguments, flags)), *args)
+    if not (isinstance(found, tuple | list) and 2 <= len(found) <= 4):
+        raise TypeError(
+            f"{type(prim).__name__}.vjp_fwd must return (result, residuals), which nzs_out and "
+            "structured residuals may follow."
+        )
+    return found[0], (found[1], *found[3:])
+
+
+def _generators(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    on_cpu = ACTIVE.trace is None and any(each.is_cpu for each in tensors)
+    return [DEFAULT_GENERATOR, *[torch.default_generator] * on_cpu]
+
+
+@contextlib.contextmanager
+def _drawing_again(states: Sequence[tuple[Any, torch.Tensor]]) -> Iterator[None]:
+    """A rule that repeats the forward computation has to draw what that drew."""
+    present = [(generator, generator.get_state()) for generator, _ in states]
+    for generator, state in states:
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, state in present:
+            generator.set_state(state)
+
+
+class PrimitiveNode(torch.autograd.Function):
+    """Returns the tensors of the result. The new values of what it writes go to `written`."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        prim, written = call
+        ctx.prim, ctx.prefers_lin, ctx.flags = prim, is_linearizing(), ctx.needs_input_grad[1:]
+        ctx.states = [(each, each.get_state()) for each in _generators(tensors)]
+        residuals: list[torch.Tensor] = []
+        # In a region it is not yet known whether anybody wants a gradient, or in which mode.
+        if has_rule(prim, "vjp_fwd") and active_region() is None:
+            rule = lambda *args: _forward_rule(prim, ctx.flags, *args)  # noqa: E731
+            (result, kept), new_values = on_copies(prim, "vjp_fwd", rule, tensors)
+            outputs = checked(prim, "vjp_fwd", result, prim._results)
+            residuals, ctx.residuals = flatten(kept)
+            for each in kept[1:]:
+                expose_residuals(each)
+        else:
+            outputs, new_values = prim._evaluate(tensors)
+            ctx.residuals = None
+        written += new_values
+        kept_inputs = [t if t.requires_grad else private_copy(t) for t in tensors]
+        ctx.save_for_backward(*kept_inputs, *residuals)
+        ctx.set_materialize_grads(False)
+        # Copies, since one may be a residual too, and the caller is free to overwrite it.
+        outputs = list(map(private_copy, outputs))
+        varying = set(prim._results.gradient_positions)
+        ctx.mark_non_differentiable(*(t for n, t in enumerate(outputs) if n not in varying))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        prim, saved = ctx.prim, ctx.saved_tensors
+        tensors, wanted = list(saved[: len(ctx.flags)]), inputs_in_demand(ctx)
+        for position in prim._written_tensors:
+            tensors[position] = private_copy(tensors[position])
+        found: dict[int, torch.Tensor] = {}
+        if any(each is not None for each in grads):
+            with under_policies(()), _drawing_again(ctx.states):
+                if purpose() is Purpose.TANGENTS:
+                    found = _transposed_jvp(prim, ctx.prefers_lin, tensors, wanted, grads)
+                else:
+                    found = _cotangents(ctx, tensors, saved[len(tensors) :], wanted, grads)
+        return None, *(found.get(n) if is_wanted else None for n, is_wanted in enumerate(wanted))
+
+
+def _cotangents(
+    ctx: Any, tensors: Any, residuals: Any, wanted: Sequence[bool], grads: Sequence[Any]
+) -> dict[int, torch.Tensor]:
+    prim, arguments = ctx.prim, ctx.prim._arguments
+    transposes = purpose() is Purpose.TRANSPOSE and has_rule(prim, "transpose")
+    rule = (
+        "transpose" if transposes else "vjp_bwd" if has_rule(prim, "vjp_bwd") else "vjp_bwd_retval"
+    )
+    source = f"A cotangent from {type(prim).__name__}.{rule}"
+    flags = _flags_by_value(arguments, wanted)
+    pairs = zip(arguments.value_types, flags, strict=True)
+    accumulators = [(GradAccum if flag else NullAccum)(ty, source) for ty, flag in pairs]
+    cotangent = tangents_of(prim._results, grads, symbolic=False)
+    if transposes:
+        values = leaves_like(arguments.build(tensors), arguments.treedef) or []
+        mixed = [a if flag else v for a, v, flag in zip(accumulators, values, flags, strict=True)]
+        logs = prim.transpose(cotangent, *arguments.fill(mixed))
+    else:
+        if not has_rule(prim, "vjp_fwd"):
+            missing_rule(prim, "vjp_fwd", "Reverse-mode differentiation", _DERIVE_VJP)
+        if ctx.residuals is None or torch.is_grad_enabled():
+            # A second derivative needs to know how the residuals depend on the arguments.
+            result, kept = _forward_rule(prim, wanted, *arguments.build(tensors))
+            checked(prim, "vjp_fwd", result, prim._results)
+        else:
+            kept = ctx.residuals.build(residuals)
+        logs = prim.vjp_bwd(*kept, cotangent, *arguments.fill(accumulators))
+    if not isinstance(logs, dict | None):
+        raise TypeError(
+            f"{type(prim).__name__}.{rule} returned a {type(logs).__name__}. It must hand "
+            "cotangents to `accum.accum(...)`, and return None or a dict of logs. To return "
+            "cotangents, define `vjp_bwd_retval`."
+        )
+    for key, value in (logs or {}).items():
+        log((id(ctx), key), key, value)
+    starts = arguments.split(range(len(tensors)))
+    return {
+        positions[n]: each
+        for accumulator, positions in zip(accumulators, starts, strict=True)
+        for n, each in accumulator.components().items()
+    }
+
+
+def _transposed_jvp(
+    prim: Any, prefers_lin: bool, tensors: Any, wanted: Sequence[bool], grads: Sequence[Any]
+) -> dict[int, torch.Tensor]:
+    """What stands for the backward in a pass that will be transposed: the forward-mode rule."""
+    uses_lin = has_rule(prim, "lin") and prefers_lin
+    if not (uses_lin or has_rule(prim, "jvp")):
+        missing_rule(prim, "jvp", "Forward-mode differentiation", ", or set `jvp = jvp_from_lin`")
+    rule = "linearized" if uses_lin else "jvp"
+    moving = [n for n in prim._arguments.gradient_positions if wanted[n]]
+    seeds = {n: each for n, each in enumerate(grads) if each is not None}
+
+    def push(primals: Sequence[torch.Tensor], dots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given = dict(zip(moving, dots, strict=True))
+        tangents = tangents_of(
+            prim._arguments, list(map(given.get, range(len(primals)))), symbolic=True
+        )
+        args = prim._arguments.build(primals)
+        result = (
+            jvp_from_lin(prim, args, tangents)[1]
+            if uses_lin
+            else tangent_half(prim, args, tangents)
+        )
+        found = tangent_tensors(
+            result, prim._results, f"The tangent from {type(prim).__name__}.{rule}"
+        )
+        return [found[n] if n in found else prim._results.types[n].vspace_zero() for n in seeds]
+
+    terms = rule_terms(prim, rule, tensors)
+    call = Call(terms.name)
+    inputs = structure_of((tensors, [tensors[n] for n in moving]))
+
+    def build() -> list[Any]:
+        body = record_body(terms, push, inputs, [False] * len(inputs.types), [prim])
+        call.reserve(body)
+        run, primals, count = body.bare(), call.lift_all(tensors), len(tensors)
+
+        def tangents(known: list[Any], dots: list[Any]) -> list[Any]:
+            return run(*known[:count], *dots, *known[count:])[:-1]
+
+        cotangents = list(map(jnp.conj, call.lift_all(list(seeds.values()))))
+        like = [primals[n] for n in moving]
+        return list(
+            map(jnp.conj, transpose_of(tangents, [*primals, *body.captured()], like, cotangents))
+        )
+
+    return dict(zip(moving, call.run(build), strict=True))

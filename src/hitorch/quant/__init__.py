@@ -1,0 +1,15 @@
+"""Weights in 8 or 4 bits. It is written with the public names of `hitorch.extend` alone."""
+
+from hitorch.quant._layers import QuantizedLinear, quantize_
+from hitorch.quant._primitives import dequantize, matmul, quantize
+from hitorch.quant._types import Int4Tensor, Int8Tensor
+
+__all__ = [
+    "Int4Tensor",
+    "Int8Tensor",
+    "QuantizedLinear",
+    "dequantize",
+    "matmul",
+    "quantize",
+    "quantize_",
+]

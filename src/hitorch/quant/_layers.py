@@ -1,0 +1,138 @@
+"""Converting the linear layers of a model."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from hitorch.quant._primitives import Quantized, dequantize, matmul, quantize, require_format
+from hitorch.quant._types import Int4Tensor, Int8Tensor
+
+
+class _ReadOnly(torch.Tensor):
+    """A decoded weight. A write to it, as in merging an adapter, would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(fn, "__name__", "")
+        is_write = name in ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__")
+        is_write |= name.endswith("_") and not name.endswith("__")
+        if is_write and isinstance(args[0] if args else (kwargs or {}).get("tensor"), cls):
+            raise RuntimeError(
+                "The `weight` of a QuantizedLinear is a decoded copy, and writing to it would "
+                "change nothing. Change the weights before quantize_, or keep adapters unmerged."
+            )
+        result = super().__torch_function__(fn, types, args, kwargs)
+        if not isinstance(result, cls):
+            return result
+        plain = result.as_subclass(torch.Tensor)
+        source = args[0].as_subclass(torch.Tensor) if isinstance(args[0], cls) else None
+        is_view = source is not None and plain.untyped_storage() is source.untyped_storage()
+        return result if is_view else plain
+
+
+class QuantizedLinear(nn.Linear):
+    """What `quantize_` turns a layer into. Its codes and scales are buffers."""
+
+    kind: str
+    group_size: int
+    codes: torch.Tensor
+    scale: torch.Tensor
+    zero_point: torch.Tensor
+    # Empty, and there to follow `.to(dtype)`.
+    like_weight: torch.Tensor
+
+    def __init__(self) -> None:
+        raise TypeError("Make a QuantizedLinear from a linear layer, with hitorch.quant.quantize_.")
+
+    @property
+    def quantized_weight(self) -> Quantized:
+        if "weight" in self._parameters:
+            return quantize(self.weight, self.kind, group_size=self.group_size)
+        dtype = self.like_weight.dtype
+        if self.kind == "int8":
+            return Int8Tensor(self.codes, self.scale, dtype)
+        return Int4Tensor(self.codes, self.scale, self.zero_point, self.in_features, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and "weight" not in self._parameters:
+            return dequantize(self.quantized_weight).as_subclass(_ReadOnly)
+        return super().__getattr__(name)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        product = matmul(input, self.quantized_weight)
+        return product if self.bias is None else product + self.bias.to(product.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.kind}"
+
+
+def _is_conv1d(layer: nn.Module) -> bool:
+    """Hugging Face's linear layer, whose weight is transposed."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers")
+
+
+def _is_convertible(layer: nn.Module) -> bool:
+    # A subclass may use its weight in some other way.
+    is_linear = type(layer) in (nn.Linear, QuantizedLinear) or _is_conv1d(layer)
+    return is_linear and "weight" in layer._parameters
+
+
+def _convert(layer: Any, weight: torch.Tensor, coded: Any, kind: str, group_size: int) -> None:
+    if coded is None and _is_conv1d(layer):
+        layer.weight = nn.Parameter(weight.detach().contiguous(), layer.weight.requires_grad)
+    layer.__class__ = QuantizedLinear
+    layer.out_features, layer.in_features = weight.shape
+    layer.kind, layer.group_size = kind, group_size
+    if coded is not None:
+        del layer.weight
+        layer.register_buffer("codes", coded.data.contiguous())
+        layer.register_buffer("scale", coded.scale.contiguous())
+        if kind == "int4":
+            layer.register_buffer("zero_point", coded.zero_point.contiguous())
+        layer.register_buffer("like_weight", weight.detach().new_empty(0), persistent=False)
+
+
+def quantize_(
+    module: nn.Module,
+    kind: str = "int8",
+    *,
+    group_size: int = 32,
+    trainable: bool = False,
+    include: Callable[[str, nn.Module], bool] | None = None,
+) -> nn.Module:
+    """Convert the linear layers of `module` in place, and return it.
+
+    A layer whose weight is tied to another's stays as it is, as converting it would save nothing.
+
+    Args:
+        kind: "int8", with a scale for each output channel, or "int4", in groups of `group_size`.
+        trainable: keep the floating weights, and round them in each call. That is
+            quantization-aware training. Call again without it to drop them.
+        include: chooses layers, given the name and the layer.
+    """
+    require_format(kind, group_size)
+    owners = collections.Counter(
+        id(parameter) for each in module.modules() for parameter in each.parameters(recurse=False)
+    )
+    layers: list[Any] = [
+        layer
+        for name, layer in module.named_modules()
+        if _is_convertible(layer)
+        and owners[id(layer.weight)] == 1
+        and (include is None or include(name, layer))
+    ]
+    if not layers:
+        raise ValueError(
+            "quantize_ found no layer to convert. It takes nn.Linear and Conv1D layers whose "
+            "weights are neither tied nor quantized already."
+        )
+    weights = [layer.weight.T if _is_conv1d(layer) else layer.weight for layer in layers]
+    # All first, so that a failure leaves the module as it was.
+    with torch.no_grad():
+        coded = [None if trainable else quantize(w, kind, group_size=group_size) for w in weights]
+    for layer, weight, each in zip(layers, weights, coded, strict=True):
+        _convert(layer, weight, each, kind, group_size)
+    return module

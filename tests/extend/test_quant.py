@@ -1,0 +1,151 @@
+"""`hitorch.quant`, against dense layers on the CPU."""
+
+import ast
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from extend_support import WITHIN
+from support import assert_same, rand
+from torch import nn
+
+import hitorch
+from hitorch import func, quant
+
+KINDS = pytest.mark.parametrize("kind", ["int8", "int4"])
+
+
+def test_it_uses_only_public_names():
+    files = Path(quant.__file__).parent.glob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    imports = [
+        each for each in nodes if isinstance(each, ast.ImportFrom) and "hitorch" in each.module
+    ]
+    outside = [each for each in imports if not each.module.startswith("hitorch.quant")]
+    assert {each.module for each in outside} == {"hitorch.extend"}
+    assert {name.name for each in outside for name in each.names} <= set(hitorch.extend.__all__)
+
+
+@pytest.mark.parametrize(("kind", "levels"), [("int8", 254), ("int4", 15)])
+def test_rounding_is_within_a_step(kind, levels):
+    w = rand(5, 37) * torch.tensor([[1e-12], [1], [1e6], [0], [1]])
+    found = quant.dequantize(quant.quantize(w.to("jax"), kind)).cpu()
+    step = 2 * w.abs().amax(1, keepdim=True) / levels
+    assert ((found - w).abs() <= 0.55 * step).all()
+    assert_same(found, quant.dequantize(quant.quantize(w, kind)))
+
+
+@KINDS
+@pytest.mark.parametrize("within", ["eager", "jit", "scan", "vmap"])
+def test_gradients_pass_straight_through(kind, within):
+    x, w = (each.to("jax").requires_grad_() for each in (rand(2, 6), rand(3, 6, seed=1)))
+    WITHIN[within](lambda w: quant.matmul(x, quant.quantize(w, kind)))(w).sin().sum().backward()
+    dense = quant.dequantize(quant.quantize(rand(3, 6, seed=1), kind)).requires_grad_()
+    reference = rand(2, 6).requires_grad_()
+    (reference @ dense.T).sin().sum().backward()
+    assert_same((x.grad, w.grad), (reference.grad, dense.grad))
+
+
+def test_forward_mode():
+    x, w = rand(2, 6).to("jax"), quant.quantize(rand(3, 6, seed=1).to("jax"))
+    _, tangent = func.jvp(quant.matmul, (x, w), (x, torch.ones(3, 6)))
+    assert_same(tangent, rand(2, 6) @ (quant.dequantize(w).cpu() + 1).T)
+
+
+def tiny_gpt():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=1, n_head=2, n_embd=32, vocab_size=50, n_positions=16)
+    config.bos_token_id = config.eos_token_id = None
+    return GPT2LMHeadModel(config).eval()
+
+
+def with_decoded_weights(dense, quantized):
+    with torch.no_grad():
+        for name, layer in quantized.named_modules():
+            if isinstance(layer, quant.QuantizedLinear):
+                dense.get_submodule(name).weight.copy_(layer.weight.T)
+    return dense
+
+
+@KINDS
+def test_a_model_runs_generates_and_reloads(kind):
+    dense, ids = tiny_gpt(), torch.tensor([[3, 1, 4, 1]])
+    model = quant.quantize_(copy.deepcopy(dense), kind).to("jax")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert not any(name.endswith("c_fc.weight") for name in model.state_dict())
+    dense = with_decoded_weights(dense, model)
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    reloaded = quant.quantize_(tiny_gpt(), kind).to("jax")
+    reloaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    with torch.no_grad():
+        for run in (model, hitorch.jit(reloaded)):
+            assert_same(run(ids.to("jax"), use_cache=False).logits, dense(ids).logits)
+    options = {"max_new_tokens": 3, "do_sample": False}
+    found = hitorch.compile_generate(model).generate(ids.to("jax"), **options)
+    assert_same(found, dense.generate(ids, **options))
+
+
+def test_lora_trains_on_a_quantized_base():
+    from peft import LoraConfig, get_peft_model
+
+    base = quant.quantize_(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)), "int4")
+    model = get_peft_model(base, LoraConfig(r=2, target_modules=["0"])).to("jax")
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.05)
+    x = rand(16, 8).to("jax")
+
+    @hitorch.jit
+    def step():
+        optimizer.zero_grad()
+        loss = (model(x) - x[:, :2] / 4).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    losses = [step().item() for _ in range(40)]
+    assert losses[-1] < losses[0] / 3
+    assert step.cache_info().compiles <= 3
+    for safe_merge in (False, True):
+        with pytest.raises(RuntimeError, match="decoded copy"):
+            model.merge_and_unload(safe_merge=safe_merge)
+
+
+def test_quantization_aware_training():
+    layer = quant.quantize_(nn.Linear(8, 2), "int4", trainable=True).to("jax")
+    optimizer, x = torch.optim.SGD(layer.parameters(), 0.2), rand(32, 8).to("jax")
+
+    @hitorch.jit
+    def step():
+        optimizer.zero_grad()
+        (layer(x) - x[:, :2]).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(60):
+        step()
+    before = layer(x)
+    quant.quantize_(layer, "int4")
+    assert list(dict(layer.named_parameters())) == ["bias"]
+    assert_same(layer(x), before)
+    assert (before - x[:, :2]).square().mean() < 0.01
+
+
+def test_half_precision_and_autocast():
+    layer, x = quant.quantize_(nn.Linear(8, 2)).to("jax"), rand(3, 8).to("jax")
+    expected = layer(x)
+    with torch.autocast("jax", torch.bfloat16):
+        under_autocast = layer(x)
+    for found in (under_autocast, layer.bfloat16()(x.bfloat16())):
+        assert_same(found, expected.bfloat16(), atol=0.02, rtol=0.02)
+
+
+def test_bad_arguments_change_nothing():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, dtype=torch.complex64))
+    for options, error in (({"kind": "int3"}, ValueError), ({}, TypeError)):
+        with pytest.raises(error):
+            quant.quantize_(model, **options)
+    assert type(model[0]) is nn.Linear
+    with pytest.raises(ValueError, match="no layer"):
+        quant.quantize_(nn.ReLU())
