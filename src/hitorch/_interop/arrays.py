@@ -23,7 +23,7 @@ NARROWER = {
     torch.float64: torch.float32,
     torch.complex128: torch.complex64,
 }
-_DOES_NOT_FIT = (
+DOES_NOT_FIT = (
     "A 64-bit integer does not fit in the 32 bits that JAX would keep of it. "
     "Set jax.config.update('jax_enable_x64', True)."
 )
@@ -37,9 +37,9 @@ def narrowed(tensor: torch.Tensor, checked: bool = True) -> torch.Tensor:
     if checked and not (tensor.is_floating_point() or tensor.is_complex()):
         fits = small.to(tensor.dtype) == tensor
         if ACTIVE.trace is not None and on_device(fits):
-            check(traced_value(fits), OverflowError, _DOES_NOT_FIT)
+            check(traced_value(fits), OverflowError, DOES_NOT_FIT)
         elif not fits.all():
-            raise OverflowError(_DOES_NOT_FIT)
+            raise OverflowError(DOES_NOT_FIT)
     return small
 
 

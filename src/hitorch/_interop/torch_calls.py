@@ -63,7 +63,7 @@ def call_torch(
         if options.check_bounds and (failures := bodies[-1].failures):
             code = report_failure(failed, functools.partial(_raise, failures))
             if isinstance(code, jax.core.Tracer):
-                results = [_spoiled(each, code >= 0) for each in results]
+                results = [spoiled(each, code >= 0) for each in results]
     return build_arrays(bodies[-1].result, results)
 
 
@@ -71,7 +71,7 @@ def _raise(failures: Sequence[Failure], index: int) -> None:
     raise failures[index].exception()
 
 
-def _spoiled(array: Any, failed: Any) -> Any:
+def spoiled(array: Any, failed: Any) -> Any:
     """Keeps the check alive, in the gradient too, and shows where a program cannot raise."""
     if is_inexact(array.dtype):
         return array * jnp.where(failed, np.nan, 1).astype(array.dtype)
