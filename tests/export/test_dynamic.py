@@ -214,6 +214,9 @@ def test_sizes_of_one_are_right_or_refused():
     squeezed = export.to_stablehlo(exported(lambda x: x.squeeze(), rand(3, 1), dims=[ROWS]))
     with pytest.raises(ValueError, match="squeeze"):
         squeezed(rand(1, 1).to("jax"))
+    normalized = export.to_stablehlo(exported(nn.BatchNorm1d(2), rand(3, 2), dims=[ROWS]))
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        normalized(rand(1, 2).to("jax"))
 
 
 @full

@@ -183,7 +183,7 @@ def test_a_flipped_bit_is_noticed_or_harmless(tmp_path):
         else:
             assert loaded.signature == original.signature
             assert loaded.exported.serialize() == original.exported.serialize()
-            assert_same(loaded.state, original.state)
+            assert_same(dict(loaded.state), dict(original.state))
     assert noticed > 50
 
 

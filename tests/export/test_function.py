@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from export_support import Lambda, arrays, assert_arrays_match, assert_function_matches, exported
-from support import rand
+from support import assert_same, rand
 from torch import nn
 from torch.export import Dim
 
@@ -119,6 +119,14 @@ def test_buffers_that_share_memory_and_change_are_refused():
     )
     with pytest.raises(hitorch.UnsupportedOperator, match="memory"):
         export.to_jax(exported(model, rand(4)), mutable=True)
+
+
+def test_a_buffer_with_two_names_is_updated_once():
+    model = Lambda(lambda m, x: m.second.add_(x) * m.first, first=nn.Buffer(torch.ones(2)))
+    model.register_buffer("second", model.first)
+    state, fn = export.to_jax(exported(model, rand(2)), mutable=True)
+    y, new_state = fn(state, arrays((rand(2),)))
+    assert_arrays_match((y, new_state), (model(rand(2)), {"first": model.first}))
 
 
 def test_ranges_and_derived_dimensions():
@@ -230,6 +238,22 @@ def test_gradients_are_those_of_torch_at_ties_and_padding():
     assert_gradients_match(model, rand(2, 1, 4, 4).round(), torch.tensor([1, 2, 2]))
 
 
+def test_a_view_of_a_changed_tensor_keeps_its_gradient():
+    def forward(x):
+        y = x * 2
+        row, column = y[0], y[:, 0]
+        y[1:].add_(x[1:].square())
+        early = y.detach()[0]
+        y.relu_()
+        with torch.no_grad():
+            frozen, (viewed, _) = row * 3, y.contiguous().T.unbind()
+        total = torch.tensor([1.0, 2.0])
+        total += row * frozen * early + y.detach().as_strided((2,), (2,), 1) * row
+        return total.sum() + (column.detach() * column * viewed).sum() + (y.detach()[0] * y).sum()
+
+    assert_gradients_match(Lambda(forward), rand(3, 2))
+
+
 def test_second_derivatives():
     state, fn = export.to_jax(exported(lambda x: (x.sin() * x * x.detach()).sum(), rand(3)))
     x = rand(3).requires_grad_()
@@ -275,6 +299,20 @@ def test_custom_operators_keep_their_lowering_and_their_gradient():
     assert_gradients_match(Lambda(forward), rand(3))
     program = exported(lambda x: rounded(x), rand(3), dims=[{0: Dim("n")}])
     assert export.to_stablehlo(program)(rand(5).to("jax")).cpu().equal(rand(5).round())
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_batch(kind):
+    model, x = nn.Sequential(nn.Embedding(4, 2), nn.Flatten(0), nn.Softmax(0)), torch.arange(8) % 4
+    program = exported(model, x[:3], dims=[{0: Dim("batch")}])
+    state, fn = export.to_jax(program)
+    mesh = jax.make_mesh((4,), ("data",), (getattr(jax.sharding.AxisType, kind),))
+    sharded = jax.device_put(arrays(x), jax.NamedSharding(mesh, jax.P("data")))
+    assert_arrays_match(fn(state, (sharded,)), model(x))
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda state, x: fn(state, (x,))[0]))(state, sharded)
+    assert_arrays_match(found, torch.autograd.grad(model(x)[0], model[0].weight))
+    assert_same(export.to_stablehlo(program)(hitorch.from_jax(sharded).long()), model(x))
 
 
 def test_what_is_no_program_is_refused():

@@ -122,8 +122,6 @@ def test_hugging_face(name, device, tmp_path):
     for shape in [(1, 1), (4, 9)]:
         given = inputs(*shape)
         assert_same(loaded(**on_device(given)), dict(model(**given)), **CLOSE)
-    assert len(loaded.state) <= len([*model.parameters(), *model.buffers()]) + len(
-        program.constants
-    )
+    assert len(loaded.state.keys() & model.state_dict().keys()) == len([*model.parameters()])
     with pytest.raises(IndexError, match="embedding"):
         loaded(**on_device({**given, "input_ids": given["input_ids"] + 50}))

@@ -38,7 +38,7 @@ def call_in_64_bits(
     with jax.enable_x64(True):
         body, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
         leaves = _call.bind(*arrays, body=body, composite=composite)
-    return jax.tree.structure(results).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
 def without_source_locations() -> contextlib.AbstractContextManager[Any]:
@@ -64,7 +64,7 @@ def _with_wide_sizes(ctx: Any) -> Any:
 
 
 def _lower(ctx: Any, *values: Any, body: Any, composite: str | None) -> Any:
-    described = json.loads(composite) if composite else {"name": "torch_program"}
+    described: Any = json.loads(composite) if composite else {"name": "torch_program"}
     inner = _with_wide_sizes(ctx) if ctx.dim_var_values and not jax.enable_x64.value else ctx
     with jax.enable_x64(True):
         results = mlir.core_call_lowering(inner, *values, name=described["name"], call_jaxpr=body)
@@ -73,7 +73,7 @@ def _lower(ctx: Any, *values: Any, body: Any, composite: str | None) -> Any:
         return results
     call = results[0].owner
     attributes = {key: _attribute(value) for key, value in described["attributes"].items()}
-    operation = stablehlo.CompositeOp(
+    operation = stablehlo.CompositeOp(  # type: ignore[call-arg]
         [each.type for each in call.results],
         list(call.operands),
         name=ir.StringAttr.get(described["name"]),

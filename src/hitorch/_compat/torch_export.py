@@ -10,7 +10,6 @@ import torch._dynamo.source
 import torch._guards
 import torch._subclasses
 import torch.utils._python_dispatch
-import torch.utils._pytree
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -19,10 +18,11 @@ set_grad_enabled = torch._C._set_grad_enabled
 
 
 def with_own_graph(program: ExportedProgram) -> ExportedProgram:
-    """A program whose graph may be edited. The weights are shared."""
+    """A program whose graph and tables of weights may be edited. The tensors are shared."""
     twin = copy.copy(program)
     twin._graph_module = copy.deepcopy(program.graph_module)
     twin._graph_signature = copy.deepcopy(program.graph_signature)
+    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
     return twin
 
 
@@ -78,13 +78,3 @@ def formulas_for_tracing() -> Iterator[None]:
         _Bystander(),
     ):
         yield
-
-
-def spec_children(spec: Any) -> list[Any]:
-    return spec.children() if hasattr(spec, "children") else spec.children_specs
-
-
-def container_children(value: Any) -> list[Any] | None:
-    """The items of a container that is registered with torch, and None for anything else."""
-    definition = torch.utils._pytree.SUPPORTED_NODES.get(type(value))
-    return None if definition is None else list(definition.flatten_fn(value)[0])

@@ -20,7 +20,7 @@ import numpy as np
 
 from hitorch._device import host
 from hitorch._export import structure
-from hitorch._export.program import StableHLOProgram
+from hitorch._export.program import StableHLOProgram, argument_types
 
 FORMAT = "hitorch.export"
 VERSION = 1
@@ -181,8 +181,8 @@ def _read_array(archive: zipfile.ZipFile, entry: dict[str, Any]) -> Any:
 
 def _require_agreement(signature: dict[str, Any], exported: jax.export.Exported) -> None:
     _require_valid_trees(signature)
-    _, inputs, _ = exported.in_tree.unflatten(exported.in_avals)[0]
-    outputs, _, written, _ = exported.out_tree.unflatten(exported.out_avals)
+    _, inputs = argument_types(exported)
+    outputs, _, written, _ = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     counts = [len(signature[key]) for key in ("inputs", "outputs", "written_inputs")]
     if counts != [len(inputs), len(outputs), len(written)]:
         raise ValueError("the manifest describes another program")

@@ -12,7 +12,7 @@ from jax import lax
 
 from hitorch._errors import UnsupportedOperator
 from hitorch._export.graph import Graph
-from hitorch._export.interpreter import Interpreter, Purpose
+from hitorch._export.interpreter import Interpreter, Purpose, Refusal
 from hitorch._export.numbers import apply, as_array, require
 from hitorch._export.program import LARGEST_SIZE
 from hitorch._export.sizes import Sizes, expression
@@ -79,7 +79,10 @@ def evaluate(
         node.meta["val"] if at is None else inputs[at] if isinstance(at, int) else state[at]
         for node, at in zip(placeholders, graph.sources, strict=True)
     ]
-    values = Interpreter(sizes, key, purpose).run(graph.module, operands)
+    try:
+        values = Interpreter(sizes, key, purpose).run(graph.module, operands)
+    except Refusal as refusal:
+        raise UnsupportedOperator(*refusal.args) from refusal.__cause__
     outputs = [values[n] for n in graph.outputs]
     return Results(
         [each if isinstance(each, jax.Array) else as_array(each) for each in outputs],

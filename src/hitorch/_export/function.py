@@ -11,6 +11,8 @@ import torch
 from jax.export import is_symbolic_dim
 
 from hitorch._compat.jax_calls import call_in_64_bits
+from hitorch._compat.jax_primitives import report_failure
+from hitorch._device.meshes import into_storage, out_of_storage
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export import structure
@@ -20,53 +22,30 @@ from hitorch._export.graph import Graph
 from hitorch._export.interpreter import Purpose
 from hitorch._export.on_device import key_from_data
 from hitorch._export.sizes import is_symbolic
-from hitorch._export.tensors import to_array, to_numpy
+from hitorch._interop.arrays import DOES_NOT_FIT, NARROWER, tensor_to_array
+from hitorch._interop.torch_calls import spoiled
 from hitorch._ops.checks import check, collect_checks
-from hitorch._ops.promotion import cast, is_complex, is_inexact
-from hitorch._ops.scope import lowering_scope
+from hitorch._ops.promotion import cast, is_inexact
+from hitorch._ops.scope import auto_axes, lowering_scope
 
-_NARROW = {
-    np.dtype(wide): np.dtype(narrow)
-    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
-}
-
-
-def _overflow(name: str) -> str:
-    return (
-        f"{name} holds an integer that does not fit in 32 bits, and JAX is in 32-bit mode. "
-        "Use jax.enable_x64(True)."
-    )
+_NARROW = {jax_dtype(wide): jax_dtype(narrow) for wide, narrow in NARROWER.items()}
 
 
 def state_arrays(graph: Graph) -> dict[str, jax.Array]:
-    def convert(name: str, tensor: torch.Tensor) -> jax.Array:
-        dtype = jax_dtype(tensor.dtype)
-        if jax.enable_x64.value or dtype not in _NARROW:
-            return to_array(tensor)
-        values = to_numpy(tensor)
-        narrow = values.astype(_NARROW[dtype])
-        if not is_inexact(dtype) and (narrow != values).any():
-            raise OverflowError(_overflow(name))
-        return jnp.asarray(narrow)
-
-    return {name: convert(name, tensor) for name, tensor in graph.state.items()}
+    arrays = {}
+    for name, tensor in graph.state.items():
+        try:
+            arrays[name] = tensor_to_array(tensor)
+        except OverflowError as error:
+            raise OverflowError(f"{name}: {error}") from None
+    return arrays
 
 
 def _narrowed(x: jax.Array) -> jax.Array:
     narrow = x.astype(_NARROW.get(x.dtype, x.dtype))
     if narrow.dtype != x.dtype and not is_inexact(x.dtype):
-        check(narrow.astype(x.dtype) == x, OverflowError, _overflow("A result"))
+        check(narrow.astype(x.dtype) == x, OverflowError, DOES_NOT_FIT)
     return narrow
-
-
-def _spoiled(x: jax.Array, has_failed: jax.Array) -> jax.Array:
-    """For where nothing can raise. A product, so that a gradient is spoiled too."""
-    if is_complex(x.dtype):
-        return jax.lax.complex(_spoiled(x.real, has_failed), _spoiled(x.imag, has_failed))
-    if is_inexact(x.dtype):
-        return x * jnp.where(has_failed, np.nan, 1).astype(x.dtype)
-    lowest = False if x.dtype == np.bool_ else np.iinfo(x.dtype).min
-    return jnp.where(has_failed, np.array(lowest, x.dtype), x)
 
 
 def _require_array(value: Any, like: torch.Tensor, name: str) -> Any:
@@ -160,7 +139,9 @@ class JaxFunction:
             self._key(key),
         ]
         constants = tuple((constant, path) for constant, path, _ in traced_constants)
-        results = self._run(_Call(not jax.enable_x64.value, integers, constants), arrays)
+        with auto_axes():
+            results = self._run(_Call(not jax.enable_x64.value, integers, constants), arrays)
+        results = jax.tree.map(out_of_storage, results)
         returned = [structure.build(graph.out_tree, results.outputs)]
         if self._mutable:
             returned.append({**state, **results.state})
@@ -221,7 +202,7 @@ class JaxFunction:
     def _run(self, call: _Call, arrays: Sequence[Any]) -> Results:
         # A NumPy array keeps its 64 bits on the way in.
         with jax.enable_x64(True):
-            arrays = [jnp.asarray(each) for each in arrays]
+            arrays = [into_storage(jnp.asarray(each)) for each in arrays]
         results, code, failures = self._differentiable(call, (), arrays)
         if code is None:
             return results
@@ -229,10 +210,11 @@ class JaxFunction:
         def raise_error(index: int) -> None:
             raise failures.value[index].exception()
 
-        has_failed = report_failure(code, raise_error) >= 0
+        # `custom_vjp` gives even an integer a tangent, which a bit operation drops.
+        has_failed = report_failure(code | 0, raise_error) >= 0
         if not isinstance(has_failed, jax.core.Tracer):
             return results
-        return jax.tree.map(functools.partial(_spoiled, has_failed=has_failed), results)
+        return jax.tree.map(lambda each: spoiled(each, has_failed), results)
 
     def _evaluate(self, call: _Call, arrays: Sequence[Any], purpose: Purpose) -> Results:
         graph, feed = self._graph, iter(arrays)
@@ -260,7 +242,7 @@ class JaxFunction:
         if steps and self._graph.hidden_write:
             raise UnsupportedOperator(
                 f"The program cannot be differentiated: {self._graph.hidden_write} writes to a "
-                "tensor that has a gradient, under no_grad or while that has a detached alias. "
+                "tensor that has a gradient, under no_grad or through a detached alias. "
                 "Use the out-of-place operator, or hitorch.extract_jax on the module."
             )
         if steps and is_symbolic:
@@ -277,9 +259,3 @@ class JaxFunction:
 
 def _has_symbols(call: _Call, arrays: Sequence[Any]) -> bool:
     return any(is_symbolic(sizes_of(each)) for each in (*arrays, *call.integers))
-
-
-def report_failure(code: Any, raise_error: Any) -> Any:
-    if not isinstance(code, jax.core.Tracer) and int(code) >= 0:
-        raise_error(int(code))
-    return code

@@ -1,36 +1,60 @@
-"""Marking where gradients stop, since making a graph functional drops `detach` and `no_grad`."""
+"""Marking where gradients stop, since making a graph functional drops `detach` and `no_grad`.
+
+`SET_GRAD` brackets the computations of a region. That does not do for views: once their base has
+been written to, they are made anew wherever they are read. So a view that stops gradients goes
+through one more view, a slice with a telltale end, which is then repeated with it.
+"""
 
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
 from hitorch._compat.torch_dispatch import OpOverload, schema_of
 from hitorch._compat.torch_export import set_grad_enabled
-from hitorch._device.inference import leaves
+from hitorch._device.inference import leaves, map_leaves
 from hitorch._device.schemas import bind_arguments, may_be_written
 from hitorch._export.composites import define_mark
 from hitorch._ops.registry import aten
 
-SET_GRAD = define_mark("set_grad(bool enabled) -> ()")
+# Reading the `inputs` here keeps those that have to be made anew out of the region.
+SET_GRAD = define_mark("set_grad(bool enabled, Tensor[] inputs) -> ()")
 
+_TELLTALE_END = 0x7DE7AC4ED7DE7AC4
 _DETACHING = (aten.detach.default, aten.detach_.default, aten.detach_copy.default)
 # The position of the subgraph among the arguments. Its operands follow it.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
+def stops_gradient(node: Node) -> bool:
+    return node.target is aten.slice.Tensor and node.args[3:4] == (_TELLTALE_END,)
+
+
+def _stopped(views: Any, base: Any = None) -> Any:
+    """An operator such as `contiguous` may return its argument, whose gradient then flows on."""
+
+    def stop(x: torch.Tensor) -> torch.Tensor:
+        return x if x is base else aten.slice.Tensor(x[None], 0, 0, _TELLTALE_END).squeeze(0)
+
+    return map_leaves(stop, views)
+
+
 @dataclasses.dataclass(eq=False)
 class _Storage:
     has_gradient: bool
-    is_detached: bool = False
     is_written: bool = False
 
 
+class _Tensor(NamedTuple):
+    storage: _Storage
+    is_detached: bool = False
+
+
 class GradMarks:
-    """Inserts `SET_GRAD` into a graph, and notes a write whose gradient that cannot express.
+    """Inserts the marks into a graph, and notes a write whose gradient they cannot express.
 
     PyTorch lets a gradient pass through a write that autograd does not see, as if it had not
     happened. In a functional graph, such a write is a new value with no history.
@@ -39,28 +63,28 @@ class GradMarks:
     def __init__(self, module: GraphModule, has_gradient: Sequence[bool]) -> None:
         self.hidden_write: str | None = None
         self._enabled = True
-        inputs = [_Storage(each) for each in has_gradient]
+        inputs = [_Tensor(_Storage(each)) for each in has_gradient]
         self._mark(module, inputs)
-        self.written = [each.is_written for each in inputs]
+        self.written = [each.storage.is_written for each in inputs]
 
     def _mark(self, module: GraphModule, operands: Sequence[Any]) -> Any:
         placeholders = module.graph.find_nodes(op="placeholder")
-        storages = {node: _Storage(True) for node in placeholders}
-        storages.update(zip(placeholders, operands, strict=False))
+        known: dict[Node, Any] = {node: _Tensor(_Storage(True)) for node in placeholders}
+        known.update(zip(placeholders, operands, strict=False))
         for node in list(module.graph.nodes):
             if node.op == "call_function":
-                storages[node] = self._visit(module, node, storages)
+                known[node] = self._visit(module, node, known)
         module.recompile()
-        return torch.fx.map_arg(module.graph.output_node().args[0], storages.get)
+        return torch.fx.map_arg(module.graph.output_node().args[0], lambda each: known.get(each))
 
-    def _visit(self, module: GraphModule, node: Node, storages: dict[Node, Any]) -> Any:
-        args: Any = torch.fx.map_arg(node.args, storages.get)
+    def _visit(self, module: GraphModule, node: Node, known: dict[Node, Any]) -> Any:
+        args: Any = torch.fx.map_arg(node.args, lambda each: known.get(each))
         target: Any = node.target
         name = getattr(target, "__name__", "")
         if target is operator.getitem:
-            return args[0][args[1]] if isinstance(args[0], list | tuple) else args[0]
+            return args[0] if isinstance(args[0], _Tensor) else args[0][args[1]]
         if target is set_grad_enabled:
-            node.target, self._enabled = SET_GRAD, args[0]
+            node.target, node.args, self._enabled = SET_GRAD, (args[0], []), args[0]
         elif name in _REGIONS:
             outer, position = self._enabled, _REGIONS[name]
             if name == "wrap_with_set_grad_enabled":
@@ -70,48 +94,70 @@ class GradMarks:
             self._enabled = outer
             return results
         elif isinstance(target, OpOverload):
-            return self._visit_operator(node, target, storages)
+            return self._visit_operator(node, target, known)
         else:
             for each in node.all_input_nodes:
-                if each.op == "get_attr" and isinstance(
-                    inner := _subgraph(module, each), GraphModule
-                ):
-                    self._mark(inner, [])
-        return _Storage(self._enabled)
+                if each.op == "get_attr" and isinstance(_subgraph(module, each), GraphModule):
+                    self._mark(_subgraph(module, each), [])
+        return _Tensor(_Storage(self._enabled))
 
-    def _visit_operator(self, node: Node, op: OpOverload, storages: dict[Node, Any]) -> _Storage:
+    def _visit_operator(self, node: Node, op: OpOverload, known: dict[Node, Any]) -> _Tensor:
         schema, arguments = schema_of(op), bind_arguments(op, node.args, node.kwargs)
-        for argument in filter(may_be_written, schema.arguments if op not in _DETACHING else ()):
-            for each in leaves(arguments[argument.name]):
-                if isinstance(storage := storages.get(each), _Storage):
-                    self._note_write(op, each, storage)
-        aliased = None
-        if schema.returns and schema.returns[0].alias_info is not None:
-            name = next(each.name for each in schema.arguments if each.alias_info is not None)
-            aliased = storages.get(arguments[name])
-        if isinstance(aliased, _Storage) and (op in _DETACHING or not self._enabled):
-            aliased.is_detached = True
+        sources = [known.get(each) for each in node.all_input_nodes]
+        is_tracked = self._enabled and any(
+            each.storage.has_gradient and not each.is_detached
+            for each in sources
+            if isinstance(each, _Tensor)
+        )
         if op in _DETACHING:
-            node.target = aten.clone.default if aliased is None else aten.alias.default
+            return self._detach(node, known.get(arguments["self"], _Tensor(_Storage(True))))
+        for argument in filter(may_be_written, schema.arguments):
+            for each in leaves(arguments[argument.name]):
+                if isinstance(tensor := known.get(each), _Tensor):
+                    self._note_write(
+                        op, each, tensor, is_tracked and argument.alias_info is not None
+                    )
+        if not schema.returns or schema.returns[0].alias_info is None:
+            return _Tensor(_Storage(is_tracked))
+        base = next(arguments[each.name] for each in schema.arguments if each.alias_info)
+        if not isinstance(tensor := known.get(base), _Tensor):
+            return _Tensor(_Storage(is_tracked))
+        if op.is_view and not self._enabled and tensor.storage.has_gradient:
+            with node.graph.inserting_after(node):
+                stopped = node.graph.call_function(_stopped, (node, base))
+            node.replace_all_uses_with(stopped, lambda user: user is not stopped)
+            stopped.meta = dict(node.meta)
+            known[stopped] = tensor
+        return tensor
+
+    def _detach(self, node: Node, tensor: _Tensor) -> _Tensor:
+        if node.target is aten.detach_copy.default:
+            node.target = aten.clone.default
             self._surround(node, False)
-        if isinstance(aliased, _Storage):
-            return aliased
-        sources = leaves([storages.get(each) for each in node.all_input_nodes])
-        return _Storage(self._enabled and any(getattr(s, "has_gradient", False) for s in sources))
+            return _Tensor(_Storage(False))
+        if node.target is aten.detach_.default and not tensor.storage.has_gradient:
+            node.target = aten.alias.default  # as after `torch.tensor`
+            return tensor
+        node.target = _stopped
+        return tensor._replace(is_detached=True)
 
-    def _note_write(self, op: OpOverload, written: Node, storage: _Storage) -> None:
+    def _note_write(self, op: OpOverload, node: Node, tensor: _Tensor, is_tracked: bool) -> None:
+        storage, value = tensor.storage, node.meta.get("val")
         storage.is_written = True
-        value = written.meta.get("val")
-        if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
-            if storage.has_gradient and (storage.is_detached or not self._enabled):
-                self.hidden_write = self.hidden_write or str(op)
-            storage.has_gradient |= self._enabled
+        if isinstance(value, torch.Tensor) and not (
+            value.is_floating_point() or value.is_complex()
+        ):
+            return
+        storage.has_gradient |= is_tracked
+        if storage.has_gradient and (tensor.is_detached or not self._enabled):
+            self.hidden_write = self.hidden_write or str(op)
 
-    def _surround(self, node: Node, enabled: Any) -> None:
+    def _surround(self, node: Node, enabled: bool) -> None:
+        inputs = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)]
         with node.graph.inserting_before(node):
-            node.graph.call_function(SET_GRAD, (enabled,))
+            node.graph.call_function(SET_GRAD, (enabled, inputs))
         with node.graph.inserting_after(node):
-            node.graph.call_function(SET_GRAD, (self._enabled,))
+            node.graph.call_function(SET_GRAD, (self._enabled, []))
 
 
 def _subgraph(module: GraphModule, node: Any) -> Any:

@@ -1,6 +1,7 @@
 """An `ExportedProgram` as a functional graph of ATen operators, and what goes in and out of it."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
@@ -66,7 +67,7 @@ class Graph:
         self.inputs: list[Input] = []
         # For each placeholder: a name in `state`, a position in `inputs`, or None for the rest.
         self.sources: list[str | int | None] = []
-        self._read_inputs(functional)
+        self._read_inputs(functional, {**program.state_dict, **program.constants})
         # Positions among the results of `module`.
         self.outputs: list[int] = []
         self.state_updates: dict[str, int] = {}
@@ -89,8 +90,8 @@ class Graph:
         self.random_operator = next((str(node.target) for node in nodes if draws(node)), None)
         self.has_composites = any(node.target is BEGIN for node in nodes)
 
-    def _read_inputs(self, program: ExportedProgram) -> None:
-        stored = {**program.state_dict, **program.constants}
+    def _read_inputs(self, program: ExportedProgram, originals: Mapping[str, Any]) -> None:
+        stored = {**program.state_dict, **program.constants, **originals}
         placeholders = self.module.graph.find_nodes(op="placeholder")
         first_names: dict[Any, str] = {}
         leaves: list[structure.Tree] = []
@@ -182,7 +183,7 @@ def _functional(
     kinds = [spec.kind for spec in program.graph_signature.input_specs]
     has_gradient = [kind in (InputKind.PARAMETER, InputKind.USER_INPUT) for kind in kinds]
     marks = GradMarks(program.graph_module, has_gradient)
-    _refuse_shared_updates(program, marks.written)
+    _untie_written(program, marks.written)
     for module in _modules(program.graph_module) if replacements else ():
         for node in module.graph.nodes:
             node.target = replacements.get(node.target, node.target)
@@ -198,22 +199,29 @@ def _functional(
         return program.run_decompositions(table), marks.hidden_write
 
 
-def _refuse_shared_updates(program: ExportedProgram, written: Sequence[bool]) -> None:
-    """A buffer under two names is fine as long as the graph uses only one."""
+def _untie_written(program: ExportedProgram, written: Sequence[bool]) -> None:
+    """torch cannot make a write to shared memory functional. Leave such a buffer one name."""
     stored = {**program.state_dict, **program.constants}
     specs, nodes = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
     sharers: dict[Any, list[Any]] = collections.defaultdict(list)
     for spec, node, is_written in zip(specs, nodes, written, strict=True):
         if spec.kind in _STATE:
             storage, *geometry = _identity(stored[str(spec.target)])
-            sharers[storage].append((spec.target, tuple(geometry), bool(node.users), is_written))
+            sharers[storage].append((spec.target, tuple(geometry), node, is_written))
     for found in sharers.values():
-        names, geometries, used, writes = zip(*found, strict=True)
-        if any(writes) and (len(set(geometries)) > 1 or sum(used) > 1):
+        names, geometries, (first, *others), writes = zip(*found, strict=True)
+        if not any(writes):
+            continue
+        if len(set(geometries)) > 1:
             raise UnsupportedOperator(
                 f"The program writes to memory that {list(names)} share, and in JAX the others "
                 "would miss the write. Give each its own memory with .clone()."
             )
+        for name, node in zip(names[1:], others, strict=True):
+            node.replace_all_uses_with(first)
+            table = program.state_dict if name in program.state_dict else program.constants
+            table[name] = copy.deepcopy(stored[name])
+    program.graph_module.recompile()
 
 
 def _guards_of_loaded(program: ExportedProgram) -> list[Any]:

@@ -21,7 +21,7 @@ from hitorch._device.inference import leaves, map_leaves
 from hitorch._errors import UnsupportedOperator
 from hitorch._export.composites import BEGIN, END
 from hitorch._export.control_flow import HIGHER_ORDER, Enclosed
-from hitorch._export.grad_marks import SET_GRAD
+from hitorch._export.grad_marks import SET_GRAD, stops_gradient
 from hitorch._export.numbers import Traced, apply, as_array, require, traced
 from hitorch._export.on_device import (
     draws,
@@ -39,6 +39,10 @@ from hitorch._ops.registry import aten
 Values = dict[Node, Any]
 
 _RANGE_CHECKS = (aten.sym_constrain_range.default, aten.sym_constrain_range_for_size.default)
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+)
 _MUTATING_CUSTOM_OPERATORS = ("auto_functionalized", "auto_functionalized_v2")
 
 
@@ -53,8 +57,8 @@ class Purpose:
     lowers_each: bool = False
 
 
-class Refusal(UnsupportedOperator):
-    """An `UnsupportedOperator` that already names the operator."""
+class Refusal(Exception):
+    """An `UnsupportedOperator` on its way out, once it names the operator."""
 
 
 class Interpreter:
@@ -95,8 +99,6 @@ class Interpreter:
                 continue
             try:
                 result = self._run_node(node, values)
-            except Refusal:
-                raise
             except UnsupportedOperator as error:
                 if self._decomposing:
                     raise UnsupportedOperator(
@@ -124,6 +126,8 @@ class Interpreter:
         elif op is SET_GRAD:
             self._has_gradient = args[0]
             return None
+        elif stops_gradient(node):
+            return lax.stop_gradient(args[0])
         elif op is aten.sym_size.int:
             return args[0].shape[args[1]]
         elif op is aten.sym_numel.default:
@@ -138,11 +142,11 @@ class Interpreter:
             return self._assert_range(args[0], **node.kwargs)
         return self._run_operator(Call(node, values.__getitem__), values)
 
-    def _assert(self, condition: Any, message: str) -> None:
-        if self.depth:
-            check(as_array(condition), RuntimeError, message)
+    def _assert(self, condition: Any, message: str, error: type[Exception] = RuntimeError) -> None:
+        if self.depth and condition is not True:
+            check(as_array(condition), error, message)
         else:
-            require(condition, RuntimeError, message)
+            require(condition, error, message)
 
     def _assert_range(self, value: Any, **bounds: Any) -> None:
         for compare, bound in ((operator.ge, bounds.get("min")), (operator.le, bounds.get("max"))):
@@ -152,6 +156,8 @@ class Interpreter:
     def _run_operator(self, call: Call, values: Values) -> Any:
         if call.op in AS_STRIDED:
             return call.as_strided(self.sizes, values.__getitem__)
+        if call.op in _BATCH_NORMS and call.arguments(call.values)["training"]:
+            self._require_batch(call)
         key = self.next_key() if may_draw(call.op) else None
         is_tracked = self.purpose.is_gradient and self._has_gradient
         if call.is_static:
@@ -161,6 +167,14 @@ class Interpreter:
         if not isinstance(call.op, OpOverload):
             raise UnsupportedOperator(f"{call.node.args[0]} writes to a tensor of a dynamic size")
         return self._run_symbolically(call, key)
+
+    def _require_batch(self, call: Call) -> None:
+        """`F.batch_norm` checks this in Python, where tracing takes every dynamic size to be 2."""
+        source: Any = call.node.args[0]
+        if isinstance(source.meta["val"].numel(), torch.SymInt):
+            batch, _, *area = call.values[0].shape
+            message = "batch_norm: Expected more than 1 value per channel when training."
+            self._assert(apply(operator.ne, batch * math.prod(area), 1), message, ValueError)
 
     def _run_symbolically(self, call: Call, key: Any) -> Any:
         out = call.structs(self.sizes)

@@ -20,6 +20,7 @@ from hitorch._device.tensors import DEVICE
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export import views
+from hitorch._export.grad_marks import stops_gradient
 from hitorch._export.numbers import Traced, is_dynamic
 from hitorch._export.sizes import Sizes, expression, is_symbolic, resized
 from hitorch._export.stand_ins import StandIns
@@ -184,7 +185,9 @@ class Call:
         positions = views.strided_positions(arguments["size"], arguments["stride"], offset)
         strides = _examples(base.meta["val"].stride())
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        return views.strided(look_up(base), order, positions, source)
+        result = views.strided(look_up(base), order, positions, source)
+        is_detached = source is None and any(map(stops_gradient, _view_chain(self.node.args[0])))
+        return jax.lax.stop_gradient(result) if is_detached else result
 
 
 def _mutates(op: Any) -> bool:
@@ -195,22 +198,18 @@ def _examples(sizes: Sequence[Any]) -> list[int]:
     return [each.node.hint if isinstance(each, torch.SymInt) else each for each in sizes]
 
 
-def _viewed(node: Node) -> Any:
-    """The node of which this one is a view."""
-    op: Any = node.target
-    if op is operator.getitem:
-        return _viewed(node.args[0])  # type: ignore[arg-type]
-    return node.args[0] if isinstance(op, OpOverload) and op.is_view else None
+def _view_chain(node: Any) -> list[Node]:
+    """A node, that of which it is a view, and so on."""
+    source = node.args[0] if node.target is operator.getitem else node
+    is_view = isinstance(source.target, OpOverload) and source.target.is_view
+    return [node, *_view_chain(source.args[0])] if is_view else [node]
 
 
 def storage_owner(node: Node) -> Node:
     """The tensor that fills the memory which an `as_strided` reads."""
-    base: Any = node.args[0]
-    dtype = base.meta["val"].dtype
-    while node.target is not aten.as_strided_scatter.default and _viewed(base) is not None:
-        if base.target is aten.alias.default and _viewed(base.args[0]) is None:
-            break  # which may be a `detach`
-        base = _viewed(base)
+    chain = _view_chain(node.args[0])
+    base = chain[0 if node.target is aten.as_strided_scatter.default else -1]
+    dtype = chain[0].meta["val"].dtype
     like = base.meta["val"]
     fills = is_dense(_examples(like.shape), _examples(like.stride()))
     if not fills or _examples([like.storage_offset()]) != [0] or like.dtype != dtype:

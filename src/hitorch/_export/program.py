@@ -1,5 +1,6 @@
 """A program in StableHLO with its weights, called on device tensors. It needs no torch.export."""
 
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,13 +8,13 @@ import jax
 import numpy as np
 import torch
 
+from hitorch._boundary.nested.jax_node import array_of
 from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._device.random import key_from_word, next_word
 from hitorch._device.tensors import buffer_of, on_device, tensor_from_array
 from hitorch._device.tracing import ACTIVE, tracing
 from hitorch._dtypes import torch_dtype
 from hitorch._export import structure
-from hitorch._export.tensors import to_array
 from hitorch._ops.checks import Failure, check
 from hitorch._ops.scope import lowering_scope
 
@@ -45,9 +46,11 @@ class StableHLOProgram:
     ) -> None:
         self.exported, self.signature = exported, dict(signature)
         self.with_composites = with_composites
-        with tracing(None):
-            self.state = {name: tensor_from_array(array) for name, array in state.items()}
-        self._state_types, self._input_types, _ = exported.in_tree.unflatten(exported.in_avals)[0]
+        with tracing(None), torch.inference_mode(False):
+            tensors = {name: tensor_from_array(array) for name, array in state.items()}
+        # A compiled caller would not notice a tensor that took another's place.
+        self.state = types.MappingProxyType(tensors)
+        self._state_types, self._input_types = argument_types(exported)
         self._failures = [
             Failure(_ERRORS.get(each["error"], RuntimeError), each["message"])
             for each in signature["failures"]
@@ -100,7 +103,7 @@ class StableHLOProgram:
                 torch_dtype(like.dtype),
             ):
                 raise ValueError(f"state[{name!r}] must be a tensor like {like.str_short()}.")
-        return {name: to_array(self.state[name]) for name in self._state_types}
+        return {name: array_of(self.state[name]) for name in self._state_types}
 
     def _run(self, inputs: Sequence[Any]) -> tuple[Any, Any, Any]:
         self._require_platform()
@@ -163,6 +166,11 @@ class StableHLOProgram:
                 )
 
 
+def argument_types(exported: jax.export.Exported) -> tuple[dict[str, Any], list[Any]]:
+    """Those of the state and of the inputs."""
+    return jax.tree.unflatten(exported.in_tree, exported.in_avals)[0][:2]
+
+
 def _call(exported: jax.export.Exported, state: Any, inputs: Any, word: Any) -> Any:
     return exported.call(state, inputs, jax.random.key_data(key_from_word(word)))
 
@@ -186,4 +194,4 @@ def _input(value: Any, described: Mapping[str, Any], like: Any) -> Any:
             f"{name} requires a gradient, and a program in StableHLO has none. Detach it, or call "
             "the program under torch.no_grad()."
         )
-    return to_array(value)
+    return array_of(value)

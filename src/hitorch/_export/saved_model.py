@@ -11,7 +11,7 @@ import numpy as np
 
 from hitorch._device import host
 from hitorch._export import structure
-from hitorch._export.program import StableHLOProgram
+from hitorch._export.program import StableHLOProgram, argument_types
 from hitorch._ops.scope import lowering_scope
 
 
@@ -47,7 +47,7 @@ def _converted(program: StableHLOProgram, input_types: Any) -> Any:
 
 def to_module(program: StableHLOProgram) -> Any:
     tf, signature = import_tensorflow(), program.signature
-    _, input_types, _ = program.exported.in_tree.unflatten(program.exported.in_avals)[0]
+    _, input_types = argument_types(program.exported)
     converted, module = _converted(program, input_types), tf.Module()
     module.state = {
         name: tf.Variable(host.download(array), trainable=False, name=name)

@@ -83,7 +83,10 @@ class Sizes:
     def size(self, size: Any) -> Any:
         value = self.evaluate(expression(size))
         if isinstance(value, Traced):
-            raise UnsupportedOperator(f"JAX cannot express the size {size}")
+            raise UnsupportedOperator(
+                f"JAX cannot express the size {size}, which is rounded from a float. Compute it "
+                "with integers"
+            )
         # torch reasons as if no size were below 2, so that it has `n - 2` for `x[2:]`.
         return jax.core.max_dim(value, 0)
 

@@ -9,7 +9,10 @@ import jax
 import numpy as np
 import torch
 
+from hitorch._boundary.nested.jax_node import array_of
 from hitorch._compat.jax_calls import without_source_locations
+from hitorch._device.tensors import DEVICE
+from hitorch._device.tracing import tracing
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import UnsupportedOperator
 from hitorch._export.control_flow import Enclosed
@@ -18,7 +21,6 @@ from hitorch._export.graph import Graph
 from hitorch._export.interpreter import Purpose
 from hitorch._export.on_device import key_from_data
 from hitorch._export.program import StableHLOProgram
-from hitorch._export.tensors import to_array
 from hitorch._ops.scope import lowering_scope
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -101,5 +103,6 @@ def lower(graph: Graph, platforms: Sequence[str] | None) -> StableHLOProgram:
             {"error": each.error.__name__, "message": each.message} for each in enclosure.failures
         ],
     }
-    state = {name: to_array(tensor) for name, tensor in graph.state.items()}
+    with tracing(None):
+        state = {name: array_of(each.detach().to(DEVICE)) for name, each in graph.state.items()}
     return StableHLOProgram(exported, signature, state, with_composites)

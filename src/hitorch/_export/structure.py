@@ -10,7 +10,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hitorch._compat.torch_export import container_children, spec_children
+from hitorch._compat.torch_autograd import torch_container
+from hitorch._compat.torch_pytrees import spec_children
 
 Tree = dict[str, Any]
 
@@ -54,7 +55,11 @@ def build(tree: Tree, leaves: Sequence[Any]) -> Any:
 
 
 def _children(tree: Tree) -> list[Any]:
-    return tree["dict"] if "dict" in tree else list(enumerate(tree.get("list", tree.get("tuple"))))
+    return (
+        tree["dict"]
+        if "dict" in tree
+        else list(enumerate(tree["list" if "list" in tree else "tuple"]))
+    )
 
 
 def _items(value: Any, is_named: bool) -> dict[Any, Any] | None:
@@ -65,8 +70,10 @@ def _items(value: Any, is_named: bool) -> dict[Any, Any] | None:
         return {name: item for name, item in fields.items() if item is not None}
     if is_named or isinstance(value, Mapping):
         return None
-    items = value if isinstance(value, list | tuple) else container_children(value)
-    return None if items is None else dict(enumerate(items))
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    container = torch_container(type(value))
+    return None if container is None else dict(enumerate(container.flatten_fn(value)[0]))
 
 
 def match(tree: Tree, value: Any, path: str) -> Iterator[tuple[Tree, Any, str]]:

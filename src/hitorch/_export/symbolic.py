@@ -88,7 +88,7 @@ _REWRITES: dict[Any, Callable[..., tuple[OpOverload, Arguments]]] = {
 
 
 def _takes_arrays(op: OpOverload | None) -> bool:
-    return op in LOWERINGS and not LOWERINGS[op].on_tensors  # type: ignore[index]
+    return op in LOWERINGS and not LOWERINGS[op].on_tensors
 
 
 def has_array_function(op: OpOverload) -> bool:
@@ -104,7 +104,7 @@ def call_array_function(op: OpOverload, arguments: Arguments, out: Any, key: Any
         op = in_place_form(op)  # type: ignore[assignment]
     if op in _BY_MASK and any(map(_is_mask, arguments["indices"])):
         op, arguments = ASSIGN_SELECTED, _masked_assignment(op, arguments)
-    if is_symbolic_dim(steps := arguments.get("steps")):
+    if is_symbolic_dim(steps := arguments.get("steps", 0)):
         # The lowering cannot take its branch for a single step.
         require(apply(operator.gt, steps, 1), ValueError, f"{op}: dynamic `steps` must exceed 1.")
     lowering = LOWERINGS[op]

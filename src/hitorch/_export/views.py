@@ -204,4 +204,4 @@ def strided(base: Array, order: Sequence[int], positions: Array, source: Array |
     if source is None:
         return read_at(arranged.ravel(), positions)
     written = cast(write_at(arranged.ravel(), positions, source), base.dtype)
-    return jnp.transpose(written.reshape(arranged.shape), np.argsort(order))
+    return jnp.transpose(written.reshape(arranged.shape), np.argsort(order).tolist())
