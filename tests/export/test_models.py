@@ -54,7 +54,8 @@ def test_cnn_in_training_updates_its_statistics():
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("jax", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "jax"])
 def test_cnn_with_dynamic_images(device):
     model = cnn()
     model(rand(4, 3, 16, 16))
@@ -95,14 +96,9 @@ def hugging_face(name):
     return transformers.LlamaForCausalLM(config).eval()
 
 
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        ("llama", "cpu"),
-        *(pytest.param(name, "cpu", marks=pytest.mark.full) for name in ("bert", "gpt2")),
-        *(pytest.param(name, "jax", marks=pytest.mark.full) for name in ("bert", "gpt2", "llama")),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
 def test_hugging_face(name, device, tmp_path):
     model = hugging_face(name)
 
