@@ -77,7 +77,8 @@ def memory_over_shapes():
     """Resident bytes, by the number of distinct shapes that an eager operator has seen."""
 
     def run(index):
-        (-torch.ones(index % 100 + 1, index // 100 + 1).to("jax")).cpu()
+        shape = [int(digit) + 1 for digit in f"{index - 1:04}"]
+        (-torch.ones(shape).to("jax")).cpu()
 
     return _resident_during(run, (100, 2500, 5000, 7500, 10_000))
 

@@ -151,7 +151,7 @@ class CallState:
         self.named_tensors = len(table.tensors)
         own = [n for n in range(first, self.named_tensors) if may_hold_grad(table.tensors[n])]
         self.leaves = captured.leaves + own
-        grads = [*map(gradient_of, captured.leaf_tensors), *(table.tensors[n].grad for n in own)]
+        grads = list(map(gradient_of, [*captured.leaf_tensors, *(table.tensors[n] for n in own)]))
         present = list(map(operator.is_not, grads, itertools.repeat(None)))
         # The positions of the tensors that have a gradient. Those gradients end the table.
         self.with_grad = tuple(itertools.compress(self.leaves, present))

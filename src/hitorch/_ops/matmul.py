@@ -22,7 +22,7 @@ def product(x: Array, y: Array) -> Array:
 
 
 def _contract(x: Array, y: Array, x_axis: int, y_axis: int) -> Array:
-    axes = ([x_axis], [y_axis]), ([], [])
+    axes = ((x_axis,), (y_axis,)), ((), ())
     return lax.dot_general(x, y, axes, preferred_element_type=math_dtype(x.dtype))
 
 
