@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hitorch._device.random import WORD_RANGE, first_word
+from hitorch._device.tensors import traced_value
 from hitorch._device.tracing import Trace
 
 
@@ -17,6 +18,8 @@ class Cursor:
 
     seed: int | None = None
     draws: int = 0
+    # While the draws follow a key in place of the generator: its word, and the draws since.
+    detour: tuple[torch.Tensor, int] | None = None
 
 
 class DrawingTrace(Trace):
@@ -30,13 +33,21 @@ class DrawingTrace(Trace):
 
     def random_word(self, generator: torch.Generator) -> Any:
         cursor = self.cursors.setdefault(generator, Cursor())
+        if cursor.detour is not None:
+            word, draws = cursor.detour
+            cursor.detour = word, draws + 1
+            return traced_value(word) + np.uint64(draws)
         cursor.draws += 1
         if cursor.seed is not None:
             return np.asarray((first_word(cursor.seed) + cursor.draws - 1) % WORD_RANGE, np.uint64)
         return self.starting_word(generator) + np.uint64(cursor.draws - 1)
 
     def skip_words(self, generator: Any, count: int) -> None:
-        self.cursors[generator].draws += count
+        cursor = self.cursors[generator]
+        if cursor.detour is None:
+            cursor.draws += count
+        else:
+            cursor.detour = cursor.detour[0], cursor.detour[1] + count
 
     def save_random_state(self, generator: Any, state: torch.Tensor) -> None:
         cursor = dataclasses.replace(self.cursors.setdefault(generator, Cursor()))

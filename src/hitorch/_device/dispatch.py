@@ -109,15 +109,30 @@ def _bind_lowering(op: OpOverload) -> None:
 
 def set_lowering(op: OpOverload, lowering: Lowering) -> None:
     """Serve `op` and its derived forms with `lowering` from now on."""
-    global _lowerings_version
     LOWERINGS[op] = lowering
     KERNELS.pop(op, None)
+    _bind_lowering(op)
+    forget_programs()
+
+
+def set_kernel(op: OpOverload, fn: Callable[..., Any]) -> None:
+    """Serve `op` with a function on tensors from now on. Its gradient is that of `fn`."""
+    KERNELS[op] = fn
+    for key in (BACKEND_KEY, f"Autograd{BACKEND_KEY}"):
+        with warnings.catch_warnings(action="ignore"):
+            library(op.namespace).impl(
+                op, functools.partial(_dispatch, op), key, allow_override=True
+            )
+    forget_programs()
+
+
+def forget_programs() -> None:
+    global _lowerings_version
     lowered.cache_clear()
     _kernel_for.cache_clear()
     # All of them, since the plan of any decomposition may have the old lowering compiled in.
     PLANS.clear()
     REPLAYS.clear()
-    _bind_lowering(op)
     _lowerings_version += 1
 
 

@@ -112,6 +112,7 @@ class JaxFunction:
             )
         self._graph, self._mutable, self._mutable_args = graph, mutable, mutable_args
         self._compiled = jax.jit(self._derivative, static_argnums=(0, 1))
+        self.is_random = graph.random_operator is not None
         self.__name__ = "exported_program"
 
     def __call__(
