@@ -8,7 +8,6 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import torch
-import torch.jit._builtins
 import torch.utils._device
 
 # Pushed by `with torch.device(...)` and `set_default_device`. It fills in `device=` too late for
@@ -38,12 +37,6 @@ def functions_with_device_argument() -> Iterator[tuple[Any, str]]:
             is_public_function = not name.startswith("_") and not isinstance(value, type)
             if is_public_function and (prefix + name in operators or name in _CONSTRUCTORS):
                 yield owner, name
-
-
-def script_like(replacement: Any, original: Any) -> None:
-    """TorchScript knows torch's functions by their identity."""
-    if (operator := torch.jit._builtins._find_builtin(original)) is not None:
-        torch.jit._builtins._register_builtin(replacement, operator)
 
 
 def replace_cuda_initialization(replacement: Callable[[], None]) -> None:

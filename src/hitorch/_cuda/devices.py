@@ -12,11 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hitorch._compat.torch_cuda import (
-    DefaultDeviceMode,
-    functions_with_device_argument,
-    script_like,
-)
+from hitorch._compat.torch_cuda import DefaultDeviceMode, functions_with_device_argument
+from hitorch._compat.torch_functions import Replacement
 from hitorch._device.tensors import DEVICE_TYPE
 
 Rewrite = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
@@ -68,60 +65,24 @@ def device_argument(name: str, position: int | None = None) -> Rewrite:
     return rewrite
 
 
-class _Builtin:
-    """Stands in for one of torch's C functions, and equals it.
+def _rewriting(original: Callable[..., Any], rewrite: Rewrite) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args = rewrite(args, kwargs)
+        return original(*args, **kwargs)
 
-    `__torch_function__` receives the original, and compares it with whatever is in `torch`.
-    """
-
-    def __init__(self, original: Any, rewrite: Rewrite) -> None:
-        functools.update_wrapper(self, original)
-        self._original, self._rewrite = original, rewrite
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args = self._rewrite(args, kwargs)
-        return self._original(*args, **kwargs)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_method = instance is not None and hasattr(self._original, "__objclass__")
-        return functools.partial(self, instance) if is_method else self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
-
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-    def __repr__(self) -> str:
-        return repr(self._original)
-
-    def __reduce__(self) -> Any:
-        is_method = hasattr(self._original, "__objclass__")
-        return self._original.__reduce__() if is_method else self._original.__name__
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._original)
+    return call
 
 
 def rewrite_builtin(owner: Any, name: str, rewrite: Rewrite) -> None:
     original = getattr(owner, name)
-    replacement = _Builtin(original, rewrite)
-    script_like(replacement, original)
-    setattr(owner, name, replacement)
+    setattr(
+        owner, name, Replacement(original, _rewriting(original, rewrite), owner is torch.Tensor)
+    )
 
 
 def rewrite_function(owner: Any, name: str, rewrite: Rewrite) -> None:
     original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        args = rewrite(args, kwargs)
-        return original(*args, **kwargs)
-
+    replacement = functools.wraps(original)(_rewriting(original, rewrite))
     setattr(owner, name, staticmethod(replacement) if name == "__new__" else replacement)
 
 

@@ -1,0 +1,188 @@
+"""JAX's keys as the source of the device's random numbers, and the other way round."""
+
+import contextlib
+import dataclasses
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import hitorch
+from hitorch._boundary.draws import Cursor, DrawingTrace
+from hitorch._boundary.nested.captures import active_region
+from hitorch._boundary.nested.surroundings import enclosing_call
+from hitorch._compat.jax_runtime import under_jax_trace
+from hitorch._device.random import DEFAULT_GENERATOR, WORD_RANGE, next_word
+from hitorch._device.tensors import tensor_from_array
+from hitorch._device.tracing import ACTIVE, user_line
+from hitorch._errors import TraceError
+from hitorch._interop.arrays import is_in_torch_trace
+from hitorch._ops.scope import lowering_scope
+
+
+@dataclasses.dataclass
+class _Given:
+    """A key that JAX code has given, and how many keys have been made from it."""
+
+    key: Any
+    trace: Any
+    uses: int = 0
+
+    def peek(self) -> jax.Array:
+        return jax.random.fold_in(self.key, self.uses) if self.uses else self.key
+
+
+class _Thread(threading.local):
+    given: _Given | None = None
+
+
+_thread = _Thread()
+
+
+def _given() -> _Given | None:
+    """A torch function that JAX code calls has its own source, made from the key."""
+    given = _thread.given
+    return given if given is not None and given.trace is ACTIVE.trace else None
+
+
+def _is_in_jax_code() -> bool:
+    return not is_in_torch_trace() and (under_jax_trace() or enclosing_call() is not None)
+
+
+def _halves(word: Any) -> Any:
+    """A key in JAX's older form, which torchax uses and which a tensor can hold."""
+    if isinstance(word, int | np.ndarray):
+        return np.array(divmod(int(word), 1 << 32), np.uint32)
+    with lowering_scope():
+        return jnp.stack([word >> np.uint64(32), word]).astype(np.uint32)
+
+
+def _first_word(key: Any) -> jax.Array:
+    """The word at which `hitorch.to_jax(fn, with_key=True)` starts too."""
+    key = hitorch.to_jax(key) if isinstance(key, torch.Tensor) else key
+    halves = jax.random.bits(jax.random.fold_in(key, 0), (2,), np.uint32)
+    with lowering_scope():
+        return jax.lax.bitcast_convert_type(halves, np.uint64)
+
+
+def _cursor() -> Cursor:
+    assert isinstance(ACTIVE.trace, DrawingTrace)
+    return ACTIVE.trace.cursors.setdefault(DEFAULT_GENERATOR, Cursor())
+
+
+def _follow_in_trace(key: Any) -> None:
+    with lowering_scope():
+        _cursor().detour = tensor_from_array(_first_word(key)), 0
+
+
+@contextlib.contextmanager
+def _in_torch_trace(key: Any) -> Iterator[None]:
+    outer = _cursor().detour
+    _follow_in_trace(key)
+    try:
+        yield
+    finally:
+        _cursor().detour = outer
+
+
+@contextlib.contextmanager
+def _in_jax_code(key: Any) -> Iterator[None]:
+    outer, _thread.given = _thread.given, _Given(hitorch.to_jax(key), ACTIVE.trace)
+    draws = DEFAULT_GENERATOR.draws
+    try:
+        yield
+    finally:
+        _thread.given = outer
+    if DEFAULT_GENERATOR.draws != draws:
+        raise TraceError(
+            "torch code drew random numbers in the middle of JAX code, where a key cannot reach "
+            f"it.\n{user_line()}\nPut it in a function, and call that with interop.call_torch."
+        )
+
+
+@contextlib.contextmanager
+def _in_eager_code(key: Any) -> Iterator[None]:
+    word, state = int(np.asarray(_first_word(key))), DEFAULT_GENERATOR.get_state()
+    start = DEFAULT_GENERATOR.manual_seed(0).next_word()
+    DEFAULT_GENERATOR.set_offset((word - start) % WORD_RANGE)
+    try:
+        yield
+    finally:
+        DEFAULT_GENERATOR.set_state(state)
+
+
+def drawing_from(key: Any) -> contextlib.AbstractContextManager[None]:
+    """The generator is afterwards where it was."""
+    if is_in_torch_trace():
+        return _in_torch_trace(key)
+    return _in_jax_code(key) if _is_in_jax_code() else _in_eager_code(key)
+
+
+def seed(value: Any) -> None:
+    if is_in_torch_trace() and (active_region() or not isinstance(value, int | np.integer)):
+        number = hitorch.to_jax(value) if isinstance(value, torch.Tensor) else value
+        _follow_in_trace(jax.random.key(number))
+    elif isinstance(value, jax.core.Tracer):
+        raise TraceError(
+            f"manual_seed cannot take a traced seed here.\n{user_line()}\n"
+            "Use `with env.override_property(prng=jax.random.key(seed)):`."
+        )
+    else:
+        torch.get_device_module("jax").manual_seed(int(value))
+
+
+def current_key() -> jax.Array:
+    if given := _given():
+        return given.peek()
+    if not is_in_torch_trace():
+        return jnp.asarray(_halves(DEFAULT_GENERATOR.next_word()))
+    state = DEFAULT_GENERATOR.get_state()
+    key = next_key()
+    DEFAULT_GENERATOR.set_state(state)
+    return key
+
+
+def next_key(generator: torch.Generator | None = None) -> jax.Array:
+    if generator is None and (given := _given()):
+        given.uses += 1
+        return given.peek()
+    if ACTIVE.trace is not None and not is_in_torch_trace():
+        raise TraceError(
+            f"JAX code in a compiled function cannot ask for a key.\n{user_line()}\n"
+            "Get the key in the torch code, and pass it in."
+        )
+    if _is_in_jax_code() and under_jax_trace():
+        _warn_of_constant_key()
+    with lowering_scope():
+        return jnp.asarray(_halves(next_word(generator)))
+
+
+def key_for_torch_code() -> Any:
+    """For a traced function that may turn out to draw. If it does, call `note_key_was_used`."""
+    if given := _given():
+        return given.peek()
+    # A compiled torch function would keep a key that is made now.
+    return None if ACTIVE.trace is not None else _halves(DEFAULT_GENERATOR.next_word())
+
+
+def note_key_was_used() -> None:
+    if given := _given():
+        given.uses += 1
+        return
+    DEFAULT_GENERATOR.take_words(1)
+    if under_jax_trace():
+        _warn_of_constant_key()
+
+
+def _warn_of_constant_key() -> None:
+    warnings.warn(
+        "Random numbers, such as dropout's, are drawn under a JAX transformation with no key, so "
+        f"a compiled function will repeat them in every call.\n{user_line()}\n"
+        "Call it within env.override_property(prng=key), or compile with interop.jax_jit.",
+        stacklevel=2,
+    )

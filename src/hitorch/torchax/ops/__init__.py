@@ -1,0 +1,1 @@
+"""Supplying operators, and converting single values."""
