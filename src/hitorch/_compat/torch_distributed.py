@@ -41,6 +41,10 @@ def functional_operator(name: str) -> Any:
     return getattr(getattr(torch.ops, FUNCTIONAL_NAMESPACE), name).default
 
 
+def is_process_group(name: str) -> bool:
+    return name in dist.distributed_c10d._world.pg_names.values()
+
+
 def wrap_group_size(wrap: Callable[[Callable[[Any], int]], Callable[[Any], int]]) -> None:
     """Replace the function that gives the functional collectives the size of a named group."""
     c10d: Any = dist.distributed_c10d

@@ -16,6 +16,7 @@ from hitorch._compat.torch_distributed import (
     FUNCTIONAL_NAMESPACE,
     WRAP_RESULT,
     functional_operator,
+    is_process_group,
     wrap_group_size,
 )
 from hitorch._device.dispatch import BACKEND_KEY, library
@@ -27,13 +28,19 @@ from hitorch._ops.scope import lowering_scope
 
 
 def _axis_size(group: Any) -> int | None:
-    """The size of the mesh axis that `group` names, or None if it names none."""
+    """The size of the mesh axis that `group` names, or None if torch is to look it up."""
     if ACTIVE.trace is None or not isinstance(group, str):
         return None
     try:
         return lax.axis_size(group)
     except NameError:
-        return None
+        if is_process_group(group):
+            return None
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    raise RuntimeError(
+        f"The group {group!r} is neither a process group nor a mesh axis of an enclosing "
+        f"hitorch.func.shard_map, whose axes are {axes}. Name one of those."
+    )
 
 
 def _reduction(arguments: dict[str, Any]) -> str:

@@ -68,7 +68,7 @@ def _leave(process_id: int) -> None:
     if os.getpid() != process_id:
         return
     close_channels()
-    if getattr(sys, "last_value", None) is not None:
+    if getattr(sys, "last_value", None) is not None and jax.process_count() > 1:
         # An exception is ending this process, and the others may be waiting for it inside a
         # compiled step. Only faulthandler can still start a thread to cut the wait short.
         sys.stdout.flush()
