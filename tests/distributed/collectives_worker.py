@@ -202,6 +202,12 @@ def check_functional_collectives_on_a_process_group():
     assert_same(funcol.broadcast(x, 1, world) + 0, values[1])
 
 
+def check_a_device_mesh_as_the_group():
+    mesh, values = dist.init_device_mesh("jax", (SIZE,)), inputs(3)
+    moved = funcol.permute_tensor(mine(values), [(rank + 1) % SIZE for rank in RANKS], mesh)
+    assert_same(moved + 0, values[RANK - 1])
+
+
 def check_disagreement_raises_on_every_rank_and_changes_nothing():
     x = torch.ones(3 + min(RANK, 1), device="jax")
     with pytest.raises(dist.DistBackendError, match=r"rank 0 calls all_reduce\(3 .*all_reduce\(4 "):
@@ -297,6 +303,18 @@ def check_ddp_with_a_communication_hook():
 
 def check_ddp_round_a_compiled_module():
     train_like_one_process(wrap=hitorch.jit)
+
+
+def check_ddp_with_batch_norm_equals_gloo():
+    def train(device, group):
+        torch.manual_seed(RANK)
+        net = torch.nn.BatchNorm1d(3).to(device)
+        parallel = DistributedDataParallel(net, process_group=group)
+        for step in range(2):
+            parallel(rand(2, 3, seed=RANK + step).to(device)).sum().backward()
+        return net.state_dict(), net.bias.grad
+
+    assert_same(train("jax", None), train("cpu", dist.new_group(backend="gloo")))
 
 
 def check_ddp_with_uneven_inputs():

@@ -113,20 +113,20 @@ class Decoding:
                 leaf.where = FIRST_DEVICE  # from where it can join any mesh
 
     def _plan(self, node: Any, like: Any, path: Path) -> Builder:
-        if not isinstance(node, list | dict) or (type(node) is dict and is_encoded_value(node)):
+        if isinstance(node, list):
+            node = {"type": "list", "items": node}
+        if not isinstance(node, dict) or is_encoded_value(node):
             value = decode_value(node) if isinstance(node, dict) else node
             if not isinstance(like, PLACES):
                 _unfit(like, path, repr(value))
             return lambda: value
-        kind = "list" if isinstance(node, list) else node["type"]
+        kind = node["type"]
         if isinstance(like, str):
             like = _torch_device(like, path)
         if kind in ("tensor", "jax", "numpy"):
             return self._leaf(node, like, path)
         if isinstance(like, PLACES):
             like = _Inherited(like)
-        if kind == "list":
-            return self._collection(node, list, like, path)
         if kind in COLLECTIONS:
             more = {"maxlen": node["maxlen"]} if "maxlen" in node else {}
             make = functools.partial(COLLECTIONS[kind], **more)
@@ -147,7 +147,8 @@ class Decoding:
             like = like.place if applies else None
         elif isinstance(like, EXAMPLES):
             saved, shape = node["shape"], list(like.shape)
-            is_key = "key" in node and jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+            dtype: Any = like.dtype
+            is_key = "key" in node and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
             if shape != (saved[:-1] if is_key else saved):
                 raise _mismatch(path, f"it has shape {shape}, and the saved value {saved}")
         elif like is not None and not isinstance(like, PLACES):

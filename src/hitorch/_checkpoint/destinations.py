@@ -14,7 +14,7 @@ from hitorch._checkpoint.values import TORCH_DTYPES
 from hitorch._compat.jax_weak_types import weakly_typed
 from hitorch._device import host
 from hitorch._device.layout import contiguous_strides, layout_for
-from hitorch._device.meshes import placement_for, placement_from
+from hitorch._device.meshes import Placement, placement_for, placement_from
 from hitorch._device.ordinals import ordinal_of, ordinal_of_array
 from hitorch._device.tensors import DEVICE_TYPE, buffer_of, new_tensor, on_device, view_of
 
@@ -66,7 +66,7 @@ def _like_tensor(tensor: torch.Tensor) -> Destination:
     if not view_of(tensor, buffer)[0].is_whole_array:
         buffer = buffer_of(tensor.clone())
     placement = buffer.placement
-    sharding = placement and NamedSharding(placement.mesh, placement.spec)
+    sharding = NamedSharding(placement.mesh, placement.spec) if placement else None
     return Destination(tensor.device.index, sharding, _chosen_layout(buffer.array))
 
 
@@ -119,10 +119,14 @@ def saved_destination(node: dict[str, Any], shardings: Sequence[Any]) -> Destina
     )
 
 
+def _placement(sharding: Any) -> Placement:
+    return placement_for(sharding.mesh, sharding.spec)
+
+
 def sharding_to_read(node: dict[str, Any], where: Destination) -> NamedSharding | None:
     if where.sharding is None or node["type"] != "tensor":
         return where.sharding
-    return placement_for(where.sharding.mesh, where.sharding.spec).sharding
+    return _placement(where.sharding).sharding
 
 
 def _on_devices(node: dict[str, Any], where: Destination, values: Any) -> jax.Array:
@@ -155,5 +159,5 @@ def make_value(node: dict[str, Any], where: Destination, values: Any) -> Any:
         np.copyto(host.numpy_view(tensor), values)
         # A copy, as NumPy has made this storage unresizable.
         return tensor.to(where.elsewhere, copy=True)
-    placement = where.sharding and placement_for(where.sharding.mesh, where.sharding.spec)
+    placement = _placement(where.sharding) if where.sharding else None
     return new_tensor(layout.on(where.device), _on_devices(node, where, values), placement)

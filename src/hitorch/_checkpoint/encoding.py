@@ -24,7 +24,7 @@ from hitorch._errors import TraceError, UnsupportedOperator
 Path = tuple[Any, ...]
 
 MAPPINGS = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter, "dict": dict}
-COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": collections.deque}
+COLLECTIONS = {each.__name__: each for each in (list, tuple, set, frozenset, collections.deque)}
 
 
 def show(path: Path, root: str = "state") -> str:
@@ -86,10 +86,11 @@ class Encoding:
 
     def _container(self, value: Any, path: Path) -> Any:
         kind = type(value)
+        node: dict[str, Any]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            items = dict(zip(kind._fields, value, strict=True))  # type: ignore[attr-defined]
+            items = dict(zip(kind._fields, value, strict=True))
             return {"type": "namedtuple", "class": kind.__name__, "items": self._pairs(items, path)}
-        if kind is list or kind in COLLECTIONS.values():
+        if kind in COLLECTIONS.values():
             children = [self._encode(item, (*path, n)) for n, item in enumerate(value)]
             if kind in (set, frozenset):
                 children.sort(key=repr)  # the order of a set differs between processes
@@ -121,7 +122,7 @@ class Encoding:
         self.arrays[name] = array
         return name
 
-    def _sharding_number(self, mesh: Mesh, spec: Any) -> int:
+    def _sharding_number(self, mesh: Any, spec: Any) -> int:
         if (mesh, spec) not in self._numbers:
             self._numbers[mesh, spec] = len(self.shardings)
             self.shardings.append(_describe_sharding(mesh, spec))

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hitorch._checkpoint.errors import CheckpointError
 
@@ -61,7 +61,8 @@ def data_files(folder: Path) -> list[str]:
 
 def checksums(folder: Path, names: Sequence[str], *, sync: bool = False) -> dict[str, str]:
     def checksum(name: str) -> str:
-        with open(folder / name, "r+b" if sync else "rb") as file:
+        mode: Literal["r+b", "rb"] = "r+b" if sync else "rb"
+        with open(folder / name, mode, buffering=0) as file:
             if sync:
                 os.fsync(file.fileno())
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ def parts_of(value: Any) -> Parts | None:
     """The parts of a JAX pytree node or a dataclass."""
     children, structure = jax.tree.flatten_with_path(value, lambda each: each is not value)
     if not children or children[0][1] is not value:
-        return Parts({_key(path[0]): child for path, child in children}, structure.unflatten)
+        items = {_key(path[0]): child for path, child in children}
+        return Parts(items, functools.partial(jax.tree.unflatten, structure))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _dataclass_parts(value)
     return None

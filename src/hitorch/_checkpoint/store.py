@@ -15,7 +15,7 @@ import numpy as np
 
 try:
     import orbax.checkpoint as ocp
-    from etils import epath
+    from etils import epath  # type: ignore[import-untyped]
 except ModuleNotFoundError as error:
     raise ImportError(
         "hitorch.checkpoint needs Orbax. Install it with: pip install 'hitorch[checkpoint]'"

@@ -47,7 +47,7 @@ def _sharding(mesh: Mesh, spec: Any, ndim: int, path: str) -> NamedSharding:
         raise ValueError(f"global_batch: {spec} does not fit {path}: {error}") from None
 
 
-def _parts_by_process(sharding: NamedSharding, ndim: int) -> dict[int, set[tuple[Any, ...]]]:
+def _parts_by_process(sharding: Any, ndim: int) -> dict[int, set[tuple[Any, ...]]]:
     """Which parts of a tensor each process holds."""
     parts: dict[int, set[tuple[Any, ...]]] = {}
     for device, index in sharding.devices_indices_map((sharding.num_devices,) * ndim).items():

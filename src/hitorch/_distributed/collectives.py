@@ -68,7 +68,8 @@ class DeviceCollectives:
     def __init__(self, channel: Channel, devices: Sequence[Any]) -> None:
         self._channel, self._rank, self._size = channel, channel.rank, channel.size
         self._device = devices[channel.rank]
-        self._sharding = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+        self._mesh = Mesh(np.array(devices), (_AXIS,))
+        self._sharding = NamedSharding(self._mesh, PartitionSpec(_AXIS))
 
     def _run(
         self, name: str, sizes: Any, vector: Tensor, primitive: Callable[..., Any], *options: Any
@@ -86,7 +87,7 @@ class DeviceCollectives:
         self._channel.agree(call)
         if not vector.numel():
             return vector
-        with lowering_scope(), outside_jax_traces(), jax.set_mesh(self._sharding.mesh):
+        with lowering_scope(), outside_jax_traces(), jax.set_mesh(self._mesh):
             whole = jax.make_array_from_single_device_arrays(
                 (self._size * vector.numel(),),
                 self._sharding,
