@@ -1,6 +1,7 @@
 """Running checks in several real processes, on loopback."""
 
 import contextlib
+import faulthandler
 import json
 import os
 import signal
@@ -79,6 +80,7 @@ def run_checks(namespace):
     report = {}
     for name, check in list(namespace.items()):
         if name.startswith("check_"):
+            faulthandler.dump_traceback_later(120, exit=True)  # a hang shows where it is
             try:
                 check()
                 report[name] = ""
