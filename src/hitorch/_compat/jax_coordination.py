@@ -11,6 +11,9 @@ from typing import Any
 import jax
 from jax._src import distributed
 
+# On the CPU, a collective between processes never ends if its program came from the disk cache.
+CACHED_CPU_COLLECTIVES_HANG = jax.__version_info__ >= (0, 12)
+
 _rounds: collections.Counter[str] = collections.Counter()
 
 

@@ -7,11 +7,13 @@ import math
 import os
 import socket
 import sys
+import warnings
 from typing import Any
 
 import jax
 import torch.distributed as dist
 
+from hitorch._compat.jax_coordination import CACHED_CPU_COLLECTIVES_HANG
 from hitorch._compat.jax_runtime import backend_is_initialized
 from hitorch._distributed.channel import Channel, close_channels
 
@@ -109,6 +111,17 @@ def _start(store: Any, channel: Channel) -> None:
     )
 
 
+def _avoid_cached_collectives() -> None:
+    if CACHED_CPU_COLLECTIVES_HANG and jax.process_count() > 1 and jax.default_backend() == "cpu":
+        if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir:
+            warnings.warn(
+                f"The compilation cache is turned off, because JAX {jax.__version__} hangs in "
+                "cached programs that span several CPU processes.",
+                stacklevel=2,
+            )
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 def join(store: Any, channel: Channel) -> list[Any]:
     """Start `jax.distributed` unless it runs, and return one device for each rank."""
     if not jax.distributed.is_initialized():
@@ -117,6 +130,7 @@ def join(store: Any, channel: Channel) -> list[Any]:
     atexit.register(_leave, os.getpid())
     # This starts the backend, which waits for all processes, so it cannot be left for later.
     identities = channel.share_numbers(_ACTION, [jax.local_devices()[0].id])
+    _avoid_cached_collectives()
     devices = {device.id: device for device in jax.devices()}
     members = [devices.get(identity) for (identity,) in identities]
     if len(set(members) - {None}) < channel.size:
