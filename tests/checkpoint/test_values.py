@@ -169,6 +169,68 @@ def test_objects_take_their_class_from_like(tmp_path):
     assert_identical(checkpoint.load(tmp_path), expected)
 
 
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized_values_and_modules(tmp_path, kind):
+    def make(seed, dtype=torch.float32):
+        torch.manual_seed(seed)
+        model = hitorch.quant.quantize_(torch.nn.Sequential(torch.nn.Linear(8, 4)), kind)
+        return model, hitorch.quant.quantize(rand(4, 8, seed=seed, dtype=dtype), kind)
+
+    (model, weight), (other, example) = make(0), make(1)
+    like = {"model": other.to("jax").state_dict(), "weight": example}
+    loaded = round_trip({"model": model.state_dict(), "weight": weight}, tmp_path, like=like)
+    assert_identical(loaded["model"], model.to("jax").state_dict())
+    assert type(loaded["weight"]) is type(weight)
+    assert_identical(vars(loaded["weight"]), vars(weight))
+    assert_identical(checkpoint.load(tmp_path)["weight"][0], weight.data)
+    with pytest.raises(ValueError, match=r"like\['weight'\].*bfloat16"):
+        checkpoint.load(tmp_path, like={"weight": make(1, torch.bfloat16)[1]})
+
+
+class Fixed:
+    def __init__(self, digits, shift):
+        self.digits, self.shift = digits, shift
+
+
+class FixedType(hitorch.extend.HiType):
+    def __init__(self, value):
+        self.digits, self.shift = hitorch.extend.typeof(value.digits), value.shift
+
+    def lo_ty(self):
+        return [self.digits]
+
+    def lower_val(self, value):
+        return [value.digits]
+
+    def raise_val(self, digits):
+        return Fixed(digits, self.shift)
+
+
+def test_a_type_of_the_user_s_own(tmp_path):
+    hitorch.extend.register_hitype(Fixed, FixedType)
+    digits = torch.arange(3, device="jax")
+    loaded = round_trip(Fixed(digits, 4), tmp_path, like=Fixed(digits * 0, 4))
+    assert_identical(vars(loaded), {"digits": digits, "shift": 4})
+    with pytest.raises(ValueError, match=r"'shift': 5.*'shift': 4"):
+        checkpoint.load(tmp_path, like=Fixed(digits, 5))
+
+
+@pytest.mark.full
+def test_flax_states(tmp_path):
+    from flax import nnx
+    from flax.training.train_state import TrainState
+
+    def make(seed):
+        weights = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)))
+        return TrainState.create(apply_fn=print, params=weights, tx=optimizer)
+
+    optimizer = optax.sgd(0.1, momentum=0.9)
+    state = make(0)
+    loaded = round_trip(state, tmp_path, like=make(1))
+    assert jax.tree.structure(loaded) == jax.tree.structure(state)
+    assert_identical(jax.tree.leaves(loaded), jax.tree.leaves(state))
+
+
 SCHEDULERS = {
     "ChainedScheduler": lambda o: [[lr_scheduler.StepLR(o, 2), lr_scheduler.LinearLR(o)]],
     "ConstantLR": lambda o: [o],

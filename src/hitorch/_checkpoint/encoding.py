@@ -20,6 +20,7 @@ from hitorch._device.ordinals import ordinal_of_array
 from hitorch._device.tensors import buffer_of, concrete_array, on_device
 from hitorch._dtypes import jax_dtype
 from hitorch._errors import TraceError, UnsupportedOperator
+from hitorch._values.types import is_registered
 
 Path = tuple[Any, ...]
 
@@ -87,7 +88,7 @@ class Encoding:
     def _container(self, value: Any, path: Path) -> Any:
         kind = type(value)
         node: dict[str, Any]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        if isinstance(value, tuple) and hasattr(kind, "_fields") and not is_registered(value):
             items = dict(zip(kind._fields, value, strict=True))
             return {"type": "namedtuple", "class": kind.__name__, "items": self._pairs(items, path)}
         if kind in COLLECTIONS.values():

@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+
+from hitorch._values.types import HiType, components_of, is_registered, typeof
 
 
 class Parts(NamedTuple):
@@ -34,8 +37,20 @@ def _dataclass_parts(value: Any) -> Parts:
     return Parts(items, rebuild)
 
 
+def _typed_parts(ty: HiType, value: Any) -> Parts:
+    text = ty.str_short()
+    if text == object.__repr__(ty):
+        text = f"{type(ty).__name__}{getattr(ty, '__dict__', '')}"
+    # An address would differ in the next process.
+    signature = re.sub(r" at 0x[0-9a-fA-F]+", "", f"{text} of {list(ty.lo_ty())}")
+    items = dict(enumerate(components_of(ty, value)))
+    return Parts(items, lambda components: ty.raise_val(*components), signature)
+
+
 def parts_of(value: Any) -> Parts | None:
-    """The parts of a JAX pytree node or a dataclass."""
+    """The parts of a value of `hitorch.extend`, a JAX pytree node or a dataclass."""
+    if is_registered(value) and isinstance(ty := typeof(value), HiType):
+        return _typed_parts(ty, value)
     children, structure = jax.tree.flatten_with_path(value, lambda each: each is not value)
     if not children or children[0][1] is not value:
         items = {_key(path[0]): child for path, child in children}
