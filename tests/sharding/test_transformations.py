@@ -1,5 +1,7 @@
 """Sharded tensors, `shard` and other devices under `hitorch.func` and JAX's transformations."""
 
+import itertools
+
 import jax
 import pytest
 import torch
@@ -28,9 +30,15 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("compiled", [pytest.param(False, marks=pytest.mark.full), True])
-@pytest.mark.parametrize("where", [*KINDS, "jax:1"])
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def case(name, where, compiled):
+    is_quick = compiled and (where is KINDS[1] or name == "scan")
+    return pytest.param(name, where, compiled, marks=[] if is_quick else [pytest.mark.full])
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "compiled"),
+    [case(*each) for each in itertools.product(TRANSFORMATIONS, [*KINDS, "jax:1"], [False, True])],
+)
 def test_values_and_gradients(name, where, compiled):
     reference, net = nn.Linear(4, 8), nn.Linear(4, 8)
     net.load_state_dict(reference.state_dict())
