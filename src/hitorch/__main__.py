@@ -83,6 +83,7 @@ def main(argv: list[str]) -> int:
     if argv[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         return 0
+    run: Callable[[str, list[str]], None]
     match argv:
         case ["-m", target, *arguments]:
             run = runner.run_module

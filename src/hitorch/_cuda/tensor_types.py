@@ -59,5 +59,5 @@ def accept_tensor_types() -> None:
             torch.set_default_device(None if named is None else DEVICE_TYPE)
         default_is_ours = named is not None
 
-    torch.Tensor.type = type  # type: ignore[method-assign]
+    torch.Tensor.type = type  # type: ignore[method-assign, assignment]
     torch.set_default_tensor_type = set_default_tensor_type

@@ -17,11 +17,12 @@ from hitorch._compat.torch_collectives import functional_collectives as collecti
 from hitorch._distributed.group import FinishedWork
 from hitorch._distributed.primitives import reduction_name
 from hitorch._values.containers import map_nest
+from hitorch.distributed import global_batch
 from hitorch.torchax._overrides import override
 
 __all__ = ["DistributedDataParallel", "spawn"]
 
-_RANKS = "torch_dist"
+_RANKS: Any = "torch_dist"  # a mesh axis, which the collectives take as their group
 
 
 def _mesh(axis: str) -> Mesh:
@@ -145,7 +146,7 @@ class DistributedDataParallel(torch.nn.Module):
     def shard_input(self, inp: Any) -> Any:
         """Split a batch over the devices. With several processes, each passes its own part."""
         if jax.process_count() > 1:
-            return hitorch.distributed.global_batch(inp, self._mesh)
+            return global_batch(inp, self._mesh)
         return self._place(inp, PartitionSpec("batch"))
 
     def replicate_input(self, inp: Any) -> Any:

@@ -111,9 +111,8 @@ def _accept_int32_classes(name: str, position: int, keyword: str) -> None:
     original = getattr(torch.nn.functional, name)
 
     def widened(labels: Any) -> Any:
-        return (
-            labels.long() if isinstance(labels, Tensor) and labels.dtype == torch.int32 else labels
-        )
+        is_narrow = isinstance(labels, torch.Tensor) and labels.dtype == torch.int32
+        return labels.long() if is_narrow and on_device(labels) else labels
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if keyword in kwargs:

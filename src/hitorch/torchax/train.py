@@ -77,7 +77,8 @@ class ScannedModule(torch.nn.Module):
         self.params = torch.nn.ParameterDict()
         self._count = len(layers)
         self._keys: dict[str, str] = {}
-        saved, first_keys = layers[0].state_dict(), {}
+        first_keys: dict[int, str] = {}
+        saved = layers[0].state_dict()
         tensors = [_tensors_of(layer) for layer in layers]
         for name, first in tensors[0].items():
             self._keys[name] = key = first_keys.setdefault(id(first), name.replace(".", _DOT))

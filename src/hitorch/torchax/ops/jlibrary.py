@@ -31,7 +31,9 @@ def register_jax_composite(
         arrays = {n: each for n, each in enumerate(leaves) if isinstance(each, jax.Array)}
 
         def named(arrays: dict[int, Any]) -> Any:
-            args, kwargs = structure.unflatten(arrays.get(*each) for each in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(
+                structure, [arrays.get(*each) for each in enumerate(leaves)]
+            )
             return impl(*args, **kwargs)
 
         named.__name__ = named.__qualname__ = composite_name
