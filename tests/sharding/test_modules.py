@@ -11,7 +11,7 @@ from support import assert_same, rand
 from torch import nn
 
 import hitorch
-from hitorch.sharding import init_sharded, shard_module, sharding_of
+from hitorch.sharding import init_sharded, shard, shard_module, sharding_of
 
 
 class Tied(nn.Module):
@@ -136,6 +136,16 @@ def test_optimizer_state_from_elsewhere_follows(compiled):
     (hitorch.jit(step) if compiled else step)(net, ours, rand(2, 4).to("jax"))
     assert_sharded(ours.state[net.weight]["exp_avg_sq"], mesh, P("a"))
     assert_same(net.weight, reference.weight)
+
+
+@pytest.mark.parametrize("kind", ["int8", pytest.param("int4", marks=pytest.mark.full)])
+def test_quantized_weights_are_split_too(kind):
+    mesh, x = make_mesh(a=4), rand(4, 32).to("jax")
+    net = hitorch.quant.quantize_(nn.Sequential(nn.Linear(32, 8)).to("jax"), kind)
+    expected = net(x)
+    shard_module(net, mesh)
+    assert_sharded(net[0].codes, mesh, P("a"))
+    assert_same([net(x), hitorch.jit(net)(shard(x, mesh, P("a")))], [expected] * 2)
 
 
 def test_a_module_without_values_is_sharded_without_allocating():

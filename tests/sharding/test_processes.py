@@ -58,11 +58,13 @@ for compiled in (False, True):
     ours, theirs = (torch.optim.AdamW(each.parameters(), 0.1) for each in (net, reference))
     scale, steps = torch.arange(8.0, device="jax"), torch.zeros((), device="jax")
     run = hitorch.jit(step) if compiled else step
+    kept, initial = net.weight.detach().clone(), reference.weight.detach().clone()
     for _ in range(3):
         batch = torch.randn(8, 4)
         loss = run(net, ours, shard(batch, mesh, P("data")))
         assert_close(loss.cpu(), step(reference, theirs, batch))
     assert steps.item() == 6
+    assert_close(kept.cpu(), initial)
     assert_close(net.weight.cpu(), reference.weight)
     assert sharding_of(ours.state[net.weight]["exp_avg"]).spec == P("data")
 print("done")

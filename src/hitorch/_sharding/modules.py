@@ -86,8 +86,9 @@ def _placement(entry: _Entry, mesh: Mesh, rule: Any) -> Placement:
                 f"Cannot shard {entry} over {rule!r}: the mesh has the axes {mesh.axis_names}. "
                 "Name some of those, or give a PartitionSpec."
             )
-        # Buffers are small, and every device needs them whole.
-        rule = _first_divisible(shape, mesh, axes if entry.kind == "parameter" else ())
+        # A vector of statistics is too small to be worth it. Quantized weights are buffers too.
+        is_worth_it = entry.kind == "parameter" or len(shape) > 1
+        rule = _first_divisible(shape, mesh, axes if is_worth_it else ())
     return checked_placement(str(entry), shape, mesh, rule)
 
 
@@ -154,7 +155,7 @@ def shard_module(module: _Module, mesh: Mesh, rules: Rules = None) -> _Module:
     `rules` maps name patterns, with the wildcards of file names, to a `PartitionSpec` or to the
     mesh axes for FSDP. The first pattern that matches decides. A parameter that none matches gets
     FSDP over the whole mesh: it is split on its first divisible dimension, or replicated if it has
-    none. Buffers are replicated unless a rule gives them a `PartitionSpec`.
+    none. So is a buffer, except that FSDP replicates those of fewer than two dimensions.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
