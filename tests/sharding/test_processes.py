@@ -79,6 +79,8 @@ def test_a_mesh_over_two_processes():
 
     def run(rank):
         options = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+        # With JAX 0.12, collectives between processes hang if they come from the disk cache.
+        options["JAX_ENABLE_COMPILATION_CACHE"] = "false"
         return run_python(PROGRAM, PROCESS=str(rank), ADDRESS=address, **options)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -5,10 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
-from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._device.buffer import Buffer
+from hitorch._device.meshes import copy_of
 from hitorch._device.tensors import concrete_array
 
 
@@ -36,8 +34,7 @@ def take_for_donation(buffers: Sequence[Buffer]) -> list[Any]:
     is_shared = list(map(_SOLE_OWNER.__lt__, _references(arrays)))
     try:
         for index in itertools.compress(itertools.count(), is_shared):
-            with jax.enable_x64(True), outside_jax_traces():
-                arrays[index] = jax.device_put(arrays[index], may_alias=False)
+            arrays[index] = copy_of(arrays[index])
     except BaseException:
         store(buffers, arrays)
         raise

@@ -118,6 +118,15 @@ def _alias(array: jax.Array, sharding: NamedSharding) -> jax.Array:
         return jax.make_array_from_single_device_arrays(array.shape, sharding, parts)
 
 
+def copy_of(array: jax.Array) -> jax.Array:
+    """The same values in new memory. Each process copies its own parts, and waits for no other."""
+    with jax.enable_x64(True), outside_jax_traces():
+        if array.is_fully_addressable:
+            return jax.device_put(array, may_alias=False)
+        parts = [jax.device_put(each.data, may_alias=False) for each in array.addressable_shards]
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+
+
 def _protect(stored: jax.Array, users: jax.Array) -> None:
     """An array is donated only if nothing else refers to it, and an alias does not."""
     if stored is not users:
