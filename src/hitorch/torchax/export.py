@@ -9,18 +9,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 import hitorch.export
-from  import container_children
+from hitorch._compat.torch_trees import tree_leaves
 from hitorch.torchax import _random
 from hitorch.torchax._environment import warn_of_dropped_writes
 from hitorch.torchax.ops.jlibrary import COMPOSITES
 
 __all__ = ["exported_program_to_jax", "exported_program_to_stablehlo", "extract_avals"]
-
-
-def _leaves(nest: Any) -> list[Any]:
-    """In torch's order, which keeps that of a dict."""
-    children = container_children(nest)
-    return [nest] if children is None else [leaf for each in children for leaf in _leaves(each)]
 
 
 def _weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -63,7 +57,7 @@ def exported_program_to_jax(exported_program: ExportedProgram, export_raw: bool 
             [name for name, array in given.items() if after[name] is not array],
             "hitorch.export.to_jax(program, mutable=True)",
         )
-        return tuple(_leaves(outputs))
+        return tuple(tree_leaves(outputs))
 
     if export_raw:
         return tuple(names), list(weights.values()), fn
@@ -72,7 +66,7 @@ def exported_program_to_jax(exported_program: ExportedProgram, export_raw: bool 
 
 def _flat_inputs(inputs: Any, count: int) -> list[Any]:
     """Any nesting will do, as long as the order is the program's."""
-    leaves = _leaves(inputs)
+    leaves = tree_leaves(inputs)
     if len(leaves) != count:
         raise TypeError(
             f"The program was exported with {count} inputs, constants included, but got "
@@ -83,7 +77,7 @@ def _flat_inputs(inputs: Any, count: int) -> list[Any]:
 
 def extract_avals(exported: ExportedProgram) -> list[Any]:
     """The flat inputs, with a `jax.ShapeDtypeStruct` for each tensor. Sizes may be symbolic."""
-    return _leaves(hitorch.export.input_specs(exported))
+    return tree_leaves(hitorch.export.input_specs(exported))
 
 
 def exported_program_to_stablehlo(exported_program: ExportedProgram) -> tuple[Any, Any]:
