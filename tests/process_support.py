@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -44,11 +45,13 @@ def _started(command, environment):
         process.wait()
 
 
-def torchrun(script, folder, *, processes=2, devices=1, seconds=360):
-    """Run `script`, which calls `run_checks`, and return the failures of each check by name."""
+def torchrun(folder, *scripts, processes=2, devices=1, only=None, seconds=600):
+    """Run the `check_*` functions of `scripts`, and return the failures of each by name."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    with _started([*launcher, *address, script, folder], _environment(devices)) as process:
+    command = [*launcher, *address, __file__, folder, *scripts]
+    environment = _environment(devices, ONLY_CHECKS=" ".join(only or ()))
+    with _started(command, environment) as process:
         output = process.communicate(timeout=seconds)[0]
     assert process.returncode == 0, output
     reports = [json.loads(Path(folder, f"{n}.json").read_text()) for n in range(processes)]
@@ -75,16 +78,22 @@ def check_names(script):
     return [line[len("def ") : line.index("(")] for line in lines if line.startswith("def check_")]
 
 
-def run_checks(namespace):
+def _run_checks(folder, *scripts):
     """In a worker: run each `check_*` function in order, and report the failures."""
-    report = {}
-    for name, check in list(namespace.items()):
-        if name.startswith("check_"):
+    report, rank = {}, os.environ["RANK"]
+    only = os.environ["ONLY_CHECKS"].split()
+    for script in scripts:
+        namespace = runpy.run_path(script)
+        for name in (each for each in check_names(script) if each in only or not only):
             faulthandler.dump_traceback_later(120, exit=True)  # a hang shows where it is
             try:
-                check()
+                namespace[name]()
                 report[name] = ""
             except BaseException:
-                report[name] = f"rank {os.environ['RANK']}: {traceback.format_exc()}"
+                report[name] = f"rank {rank}: {traceback.format_exc()}"
                 print(name, report[name], flush=True)
-    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(report))
+    Path(folder, f"{rank}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    _run_checks(*sys.argv[1:])

@@ -125,7 +125,8 @@ def test_the_formats_of_a_compiled_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("devices", "compiled"), [(0, True), (4, True), pytest.param(0, False, marks=pytest.mark.full)]
+    ("devices", "compiled"),
+    [(0, True), *(pytest.param(*p, marks=pytest.mark.full) for p in [(4, True), (0, False)])],
 )
 def test_resumed_training_is_bit_identical(tmp_path, devices, compiled):
     mesh = line(0, devices) if devices else None
@@ -138,13 +139,8 @@ def test_resumed_training_is_bit_identical(tmp_path, devices, compiled):
     assert_identical(resumed.state(), final)
 
 
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ((0, 4), (6, 8)),
-        *(pytest.param(*p, marks=pytest.mark.full) for p in [(None, (0, 4)), ((0, 4), None)]),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("before", "after"), [((0, 4), (6, 8)), (None, (0, 4)), ((0, 4), None)])
 def test_training_goes_on_on_another_mesh(tmp_path, before, after):
     run = Run(0, before and line(*before))
     run.train(2)

@@ -6,6 +6,8 @@ import pytest
 from process_support import ranks
 from support import run_python
 
+pytestmark = pytest.mark.full  # each test starts processes of its own
+
 START = """
 import datetime, os, signal, sys, time
 import jax, torch, torch.distributed as dist
@@ -42,7 +44,7 @@ def run(program):
     return outputs, [each.returncode for each in processes]
 
 
-@pytest.mark.parametrize("death", [KILL, pytest.param(RAISE, marks=pytest.mark.full)])
+@pytest.mark.parametrize("death", [KILL, RAISE])
 def test_a_collective_raises_when_a_peer_has_died(death):
     outputs, codes = run(f"if rank == 1: {death}\n{SURVIVE}")
     assert "caught all_reduce(2 elements" in outputs[0], outputs[0]
@@ -50,7 +52,6 @@ def test_a_collective_raises_when_a_peer_has_died(death):
     assert codes == [1, -signal.SIGKILL if death == KILL else 1]
 
 
-@pytest.mark.full
 def test_a_collective_times_out_when_a_peer_never_calls():
     group = "group = dist.new_group(timeout=datetime.timedelta(seconds=3))\n"
     outputs, codes = run(f"{group}if rank == 1: time.sleep(10); sys.exit()\n{SURVIVE}")
@@ -58,14 +59,12 @@ def test_a_collective_times_out_when_a_peer_never_calls():
     assert codes[0] == 1
 
 
-@pytest.mark.full
 def test_the_others_end_when_the_coordinator_dies():
     outputs, codes = run(f"if rank == 0: {KILL}\n{SURVIVE}")
     assert "caught" in outputs[1] or "JAX distributed service" in outputs[1], outputs[1]
     assert codes[1] != 0
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("death", [KILL, RAISE])
 def test_a_sharded_step_raises_when_a_peer_has_died(death):
     survive = "try: total(batch).item()\nexcept Exception: print('caught', flush=True); raise"
@@ -74,7 +73,6 @@ def test_a_sharded_step_raises_when_a_peer_has_died(death):
     assert 0 not in codes
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("absence", ["os.kill(os.getpid(), signal.SIGSTOP)", "sys.exit(3)"])
 def test_a_sharded_step_does_not_wait_for_ever(absence):
     program = f"{START}{SHARDED_STEP}if rank == 1: {absence}\ntotal(batch).item()"
@@ -84,7 +82,6 @@ def test_a_sharded_step_does_not_wait_for_ever(absence):
     assert survivor.returncode != 0
 
 
-@pytest.mark.full
 def test_starting_after_jax_is_refused_on_every_rank():
     program = START.replace("dist.init_", "os.environ['RANK'] == '1' and jax.devices()\ndist.init_")
     with ranks("-c", program) as processes:
@@ -92,7 +89,6 @@ def test_starting_after_jax_is_refused_on_every_rank():
             assert "came too late on ranks [1]" in each.communicate(timeout=150)[0]
 
 
-@pytest.mark.full
 def test_gloo_and_a_single_process_work_as_usual():
     run_python("""
         import torch, torch.distributed as dist

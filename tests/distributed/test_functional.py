@@ -78,7 +78,8 @@ def values_and_gradients(fns, x):
     return results, torch.autograd.grad(results, inputs, weights)
 
 
-@pytest.mark.parametrize("wrap", [hitorch.jit, pytest.param(lambda f: f, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("wrap", [hitorch.jit, lambda f: f])
 def test_values_and_gradients_from_outside(mesh, wrap):
     def on_device(inputs):
         pairs = zip(DIFFERENTIABLE.values(), inputs, strict=True)
@@ -102,6 +103,7 @@ def test_gradients_taken_inside(mesh):
     assert_same(inside(x.to("jax")), gradients(x, 1))
 
 
+@pytest.mark.full
 def test_other_reductions_and_dtypes(mesh):
     def collectives(x):
         whole = (x * 2**40).long()

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from checkpoint_support import Run, assert_identical
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from process_support import run_checks
 from support import assert_same, ramp, rand
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -25,7 +24,8 @@ from hitorch.sharding import shard, shard_module, sharding_of
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
 
-dist.init_process_group("jax", timeout=datetime.timedelta(seconds=90))
+STORE = dist.FileStore(str(FOLDER / "sharded_store"), 2)
+dist.init_process_group("jax", None, datetime.timedelta(seconds=90), 2, RANK, STORE)
 MESH = Mesh(np.array(jax.devices()), ("data",))
 GRID = Mesh(np.array(jax.devices()).reshape(2, 2), ("across", "within"))
 
@@ -166,7 +166,3 @@ def check_a_failure_in_one_process_raises_in_both():
     dist.barrier()
     with pytest.raises(checkpoint.CheckpointError, match="damaged"):
         checkpoint.load(directory)
-
-
-if __name__ == "__main__":
-    run_checks(globals())

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from process_support import run_checks
 from support import assert_same, rand
 from torch.nn.parallel import DistributedDataParallel
 
@@ -347,7 +346,3 @@ def check_destroy_and_start_again():
     check_average()
     dist.barrier()
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    run_checks(globals())
