@@ -46,7 +46,7 @@ class Norm(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "how", ["plain", "reloaded", pytest.param("strict", marks=pytest.mark.full)]
+    "how", ["plain", *(pytest.param(n, marks=pytest.mark.full) for n in ("reloaded", "strict"))]
 )
 def test_functions_and_methods_nest(how):
     model, x = Lambda(lambda m, x: m.norm(m.norm(x) + 1, eps=0.25), norm=Norm()), rand(3, 4)
@@ -65,6 +65,7 @@ def test_functions_and_methods_nest(how):
     assert "tensor<3x4xf32>, tensor<4xf32>) -> tensor<3x4xf32>" in first
 
 
+@pytest.mark.full
 def test_marks_change_no_gradient_and_no_batch():
     model, x = Norm(), rand(3, 4).requires_grad_()
     program = exported(model, x)
@@ -102,6 +103,7 @@ def test_operators_by_name_or_with_a_replacement():
     assert 'approximate = "tanh"' in found["test.activation"][0]
 
 
+@pytest.mark.full
 def test_dynamic_composites_with_effects_and_checks(tmp_path):
     @export.composite("test.look_up")
     def look_up(m, index):

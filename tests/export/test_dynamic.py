@@ -126,7 +126,7 @@ FAMILIES = {
         F.avg_pool2d(x[:, None], 3, 2, 1, count_include_pad=False),
     ),
 }
-QUICK = ["views", "writes", "sizes as numbers"]
+QUICK = ["views"]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +162,7 @@ def test_static_programs_reach_what_has_no_symbolic_form():
     assert_function_matches(program, model, (rand(3, 4, seed=1),), **CLOSE)
 
 
+@full
 def test_what_cannot_be_symbolic_is_refused_by_name():
     program = exported(
         lambda x: F.adaptive_max_pool2d(x, 3), rand(2, 7, 7), dims=[{1: Dim.DYNAMIC}]
@@ -187,6 +188,7 @@ def test_ranges_and_derived_dimensions():
             lowered(*(torch.ones(size).to("jax") for size in sizes))
 
 
+@full
 @pytest.mark.parametrize("reloaded", [False, True])
 def test_what_tracing_assumed_of_sizes_is_checked(reloaded):
     def forward(x):
@@ -202,6 +204,7 @@ def test_what_tracing_assumed_of_sizes_is_checked(reloaded):
             lowered(rand(size).to("jax"))
 
 
+@full
 def test_sizes_of_one_are_right_or_refused():
     def forward(x):
         return x[2:] * 2, x[:2].sum(0), x[1:].amax(0)
@@ -239,6 +242,7 @@ def test_an_inequality_between_sizes_is_known_to_the_lowerings():
         lowered(*on_device((rand(2, 2), torch.ones(3, 2).long())))
 
 
+@full
 def test_a_dynamic_integer():
     def forward(x, count):
         return x.repeat(count) * count
@@ -304,6 +308,7 @@ def test_while_loop():
         lowered(*on_device((rand(5, 2), torch.tensor(2**40))))
 
 
+@full
 def test_random_numbers_follow_the_seed_and_differ_between_iterations():
     def forward(x):
         rows = map_rows(lambda row: row + torch.rand_like(row), x)
@@ -324,6 +329,7 @@ def test_random_numbers_follow_the_seed_and_differ_between_iterations():
     assert integers.unique().tolist() == [2, 3, 4]
 
 
+@full
 @pytest.mark.parametrize("device", ["cpu", "jax"])
 def test_autocast_regions(device):
     def forward(m, x):

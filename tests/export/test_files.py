@@ -65,6 +65,7 @@ def test_version_1_stays_readable():
     assert_counts(export.load(VERSION_1), Counter())
 
 
+@pytest.mark.full
 def test_a_loaded_program_runs_under_jit():
     loaded = export.load(VERSION_1)
     compiled = hitorch.jit(lambda index, total: loaded(index, total=total))
@@ -170,6 +171,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
             export.load(path)
 
 
+@pytest.mark.full
 def test_a_flipped_bit_is_noticed_or_harmless(tmp_path):
     whole, path = VERSION_1.read_bytes(), tmp_path / "file"
     original, noticed = export.load(VERSION_1), 0

@@ -82,6 +82,7 @@ def test_nested_arguments_and_results():
         fn(state, ((jnp.arange(2), given[0][1]), *given[1:]), arrays(kwargs))
 
 
+@pytest.mark.full
 def test_a_constant_that_jit_traces_is_still_checked():
     state, fn = export.to_jax(exported(lambda x, factor: x * factor, rand(2), 0.1))
     assert_arrays_match(jax.jit(fn)(state, (jnp.ones(2), 0.1)), torch.full((2,), 0.1))
@@ -129,6 +130,7 @@ def test_a_buffer_with_two_names_is_updated_once():
     assert_arrays_match((y, new_state), (model(rand(2)), {"first": model.first}))
 
 
+@pytest.mark.full
 def test_ranges_and_derived_dimensions():
     n = Dim("n", min=3, max=8)
     model = Lambda(lambda x, y: x.repeat(2) + y[1:])
@@ -225,6 +227,7 @@ def test_gradients_stop_where_torch_stops_them():
     assert_gradients_match(model, rand(3, 2))
 
 
+@pytest.mark.full
 def test_gradients_are_those_of_torch_at_ties_and_padding():
     def forward(m, x, index):
         pooled = F.max_pool2d(m.norm(x).relu(), 2).sum() + x.clamp(0, 1).sum() + x.abs().max()
@@ -254,6 +257,7 @@ def test_a_view_of_a_changed_tensor_keeps_its_gradient():
     assert_gradients_match(Lambda(forward), rand(3, 2))
 
 
+@pytest.mark.full
 def test_second_derivatives():
     state, fn = export.to_jax(exported(lambda x: (x.sin() * x * x.detach()).sum(), rand(3)))
     x = rand(3).requires_grad_()
@@ -262,6 +266,7 @@ def test_second_derivatives():
     assert_arrays_match(found, torch.autograd.grad(first.sum(), x)[0])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("through", ["no_grad", "detach"])
 def test_a_write_that_autograd_does_not_see_refuses_gradients(through):
     def forward(x):
@@ -278,6 +283,7 @@ def test_a_write_that_autograd_does_not_see_refuses_gradients(through):
         jax.grad(lambda x: fn(state, (x,)))(jnp.ones(3))
 
 
+@pytest.mark.full
 def test_custom_operators_keep_their_lowering_and_their_gradient():
     @torch.library.custom_op("export_test::rounded", mutates_args=())
     def rounded(x: torch.Tensor) -> torch.Tensor:
@@ -301,6 +307,7 @@ def test_custom_operators_keep_their_lowering_and_their_gradient():
     assert export.to_stablehlo(program)(rand(5).to("jax")).cpu().equal(rand(5).round())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_sharded_batch(kind):
     model, x = nn.Sequential(nn.Embedding(4, 2), nn.Flatten(0), nn.Softmax(0)), torch.arange(8) % 4

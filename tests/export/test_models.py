@@ -65,7 +65,8 @@ def test_cnn_with_dynamic_images(device):
     assert_lowered_matches(program, model, (rand(1, 3, 17, 30),), **CLOSE)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("jax", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["cpu", "jax"])
 def test_transformer_encoder(device):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 1).eval()
@@ -74,7 +75,7 @@ def test_transformer_encoder(device):
     def inputs(batch, length):
         return rand(batch, length, 16), torch.arange(length) > torch.arange(batch)[:, None] + 1
 
-    dims = [{0: BATCH, 1: Dim("length", max=64)}] * 2
+    dims = [{0: BATCH, 1: Dim.DYNAMIC(max=64)}] * 2
     example = [each.to(device) for each in inputs(3, 5)]
     program = exported(copy.deepcopy(model).to(device), *example, dims=dims)
     assert_lowered_matches(program, model, inputs(1, 1), inputs(4, 7), **CLOSE)
