@@ -41,3 +41,33 @@ def test_manual(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text())) + "\nprint('reached the end')")
     assert "reached the end" in run_script(str(script), XDG_CACHE_HOME=str(tmp_path))
+
+
+def test_training_with_optax():
+    assert float(re.search(r"torch: (\S+)", run_example("train_with_optax.py"))[1]) > 0.95
+
+
+def test_a_pretrained_encoder_inside_jax():
+    printed = run_example("encoder_in_jax.py")
+    first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", printed).groups())
+    assert last < first / 2
+    assert float(re.search(r"torch: (\S+)", printed)[1]) < 1e-4
+
+
+def test_a_pallas_kernel():
+    assert run_example("pallas_kernel.py").count("equal torch's") == 2
+
+
+@pytest.mark.full
+def test_scanned_layers():
+    assert "2 layers: scanned" in run_example("scanned_layers.py", "--depths", "2")
+
+
+@pytest.mark.full
+def test_a_pretrained_model_quantized():
+    printed = run_example("quantize.py", "--windows", "8", "--repeats", "0")
+    rows = re.findall(r"(\S+)x smaller, perplexity (\S+)", printed)
+    (_, dense), (shrinks_8, with_8), (shrinks_4, _) = [tuple(map(float, row)) for row in rows]
+    assert shrinks_8 >= 3.8
+    assert shrinks_4 >= 6.5
+    assert abs(with_8 / dense - 1) < 0.02

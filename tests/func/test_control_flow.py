@@ -273,7 +273,7 @@ def test_scanned_layers_equal_the_layers_in_turn(remat):
 
 
 def test_scanned_layers_must_be_alike():
-    with pytest.raises(ValueError, match="layer 1 differs.*`p`"):
+    with pytest.raises(ValueError, match=r"layer 1 differs.*`p`"):
         func.ScannedLayers([nn.Dropout(0.1), nn.Dropout(0.2)])
     with pytest.raises(ValueError, match="shapes"):
         func.ScannedLayers([nn.Linear(2, 2), nn.Linear(2, 3)])

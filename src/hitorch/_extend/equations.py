@@ -57,7 +57,7 @@ def _packed(structure: Structure, arrays: Sequence[Any], make: Any = pack) -> li
 
 
 class _Equation(JaxPrimitive):
-    """Takes the arguments and then what `expand` captures. Gives the results, and a failure code."""
+    """From the arguments and what `expand` captures, to the results and a failure code."""
 
     # Its derivative is attached to the function that it is in.
     skip_linearization_on_zero_tangents = True
@@ -126,8 +126,8 @@ class _Equation(JaxPrimitive):
             )
             if one != prim._results:
                 raise TypeError(
-                    f"{name}.batch returned {structure} with the axes {found}, which is no batch of "
-                    f"{prim._results}. Return the result, and the axis that it is mapped along."
+                    f"{name}.batch returned {structure} with the axes {found}, which is no "
+                    f"batch of {prim._results}. Return the result, and the axis it is mapped along."
                 )
             return result
 

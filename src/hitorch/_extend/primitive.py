@@ -210,5 +210,5 @@ class HiPrim:
 
     @_placeholder
     def remat(self, policy: Any, /, *args: Any) -> Any:
-        """`(result, saved, recompute)`. `remat` keeps `saved` and runs `recompute(saved, *args)`."""
+        """`(result, saved, recompute)`: keep `saved`, and run `recompute(saved, *args)`."""
         missing_rule(self, "remat", "Choosing what remat saves")

@@ -90,7 +90,7 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Any]:
-    """A function that returns `fun`'s scalar result and its gradient for the arguments `argnums`."""
+    """A function that returns `fun`'s scalar result and its gradient by `argnums`."""
     numbers = [argnums] if isinstance(argnums, int) else list(map(operator.index, argnums))
 
     @functools.wraps(fun, updated=())
@@ -132,8 +132,8 @@ def _require_differentiable(primals: Sequence[Any], allow_int: bool) -> None:
         is_integer = isinstance(leaf, int | torch.Tensor) and not is_inexact(typeof(leaf).dtype)
         if is_integer and not allow_int:
             raise TypeError(
-                f"A gradient needs floating arguments, and one is {typeof(leaf)}. Convert it, leave "
-                "it out of argnums, or pass allow_int=True to get None for it."
+                f"A gradient needs floating arguments, and one is {typeof(leaf)}. Convert it, "
+                "leave it out of argnums, or pass allow_int=True to get None for it."
             )
 
 

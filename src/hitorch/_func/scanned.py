@@ -82,8 +82,8 @@ def _differing_attributes(layers: list[torch.nn.Module]) -> set[tuple[str, str]]
 class ScannedLayers(torch.nn.Module):
     """Applies the layers in turn, as one `scan`. Each is called as `x = layer(x, *args, **kwargs)`.
 
-    `layer` is a copy of the first, whose parameters and buffers are those of all the layers, stacked
-    along a new first axis. With `remat` or a `policy`, each layer is under `hitorch.func.remat`.
+    `layer` is a copy of the first, whose parameters and buffers are those of all the layers,
+    stacked along a new first axis. With `remat` or a `policy`, each is under `hitorch.func.remat`.
     """
 
     def __init__(
@@ -115,8 +115,8 @@ class ScannedLayers(torch.nn.Module):
                 self.stacked_names.append(name)
             elif len(set(map(id, each))) > 1:
                 raise ValueError(
-                    f"`{name}` is tied between some of the layers. ScannedLayers needs it shared by "
-                    "all of them or by none."
+                    f"`{name}` is tied between some of the layers. ScannedLayers needs it shared "
+                    "by all of them or by none."
                 )
         # Such as a Hugging Face config, which the rest of the model shares.
         for first, last in zip(layers[0].modules(), layers[-1].modules(), strict=True):

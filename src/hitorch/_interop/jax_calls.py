@@ -29,7 +29,7 @@ class _NeedsTrace(BaseException):
 
 
 class _Direct(Surroundings):
-    """A call that runs on values, and so cannot take on the tensors that its torch parts capture."""
+    """A call that runs on values, and so cannot take on tensors that its torch parts capture."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -126,7 +126,7 @@ class Call(Surroundings):
         self._log_readers.append((key, read, count))
 
     def commit(self, bodies: Sequence[Body], changed: dict[Any, Any], failed: Any) -> None:
-        """What the bodies have done once the call is over. Their failures count on from each other."""
+        """What the bodies have done in the end. `failed` counts through all their failures."""
         self._bodies, self._changed, self._failed = list(bodies), changed, failed
         self._failures = [each for body in bodies for each in body.failures]
 

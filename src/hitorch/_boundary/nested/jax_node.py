@@ -211,7 +211,7 @@ class _JaxNode(torch.autograd.Function):
         else:
             values = None
             if ctx.pullback is not None:
-                # Where JAX cannot take a symbolic zero, the function runs again without that result.
+                # Where JAX cannot take a symbolic zero, the function runs again without it.
                 with contextlib.suppress(
                     *(() if ctx.pullback.takes(seeds) else (TypeError, ValueError))
                 ):
