@@ -132,6 +132,7 @@ def test_nested_derivatives_are_kept_apart():
         (lambda x: func.vjp(torch.sin, x)[1](x[:2]), r"float32\[2\] for a float32\[3\]"),
         (lambda x: func.jvp(torch.sin, (x,), (x, x)), "structure"),
         (lambda x: func.vmap(torch.add)(x, x[:2]), r"one size.*\[2, 3\]"),
+        (lambda x: func.vmap(torch.add)(x, ramp(3).numpy()), "from_jax"),
         (lambda x: func.vmap(torch.sin, 1)(x), "no such axis"),
         (lambda x: func.vmap(torch.sin, (0, 0))(x), "in_axes"),
         (lambda x: func.vmap(torch.sin, out_axes=None)(x), "must not depend"),

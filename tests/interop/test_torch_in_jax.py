@@ -299,3 +299,25 @@ def test_a_wrong_state_is_named():
         fn({"weight": state["weight"]}, (to_jax(ramp(3)),))
     with pytest.raises(ValueError, match="bias"):
         fn({**state, "bias": jnp.ones(1)}, (to_jax(ramp(3)),))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_what_a_module_caches_is_put_back():
+    module = nn.utils.weight_norm(nn.Linear(3, 2))
+    state, fn = extract_jax(module)
+    cached = module.weight
+    found = jax.jit(fn)(state, (to_jax(XS),))
+    assert module.weight is cached
+    assert_same(from_jax(found), module(XS))
+
+
+def test_a_language_model_with_its_cache():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes)).eval()
+    ids = torch.tensor([[3, 1, 4]])
+    state, fn = extract_jax(model)
+    cache = jax.jit(fn)(state, (to_jax(ids[:, :2]),)).past_key_values
+    last = jax.jit(fn)(state, (to_jax(ids[:, 2:]),), {"past_key_values": cache})
+    assert_same(from_jax(last.logits), model(ids).logits[:, 2:])

@@ -22,6 +22,7 @@ from hitorch._extend.rules import (
     NullAccum,
     checked,
     has_rule,
+    is_derived,
     on_copies,
     private_copy,
     tangents_of,
@@ -106,7 +107,9 @@ class PrimitiveNode(torch.autograd.Function):
             tensors[position] = private_copy(tensors[position])
         found: dict[int, torch.Tensor] = {}
         if any(each is not None for each in grads):
-            with under_policies(()), _drawing_again(ctx.states):
+            # Otherwise a backward rule that draws gets new numbers.
+            repeats = purpose() is Purpose.TANGENTS or is_derived(prim, "vjp_bwd_retval")
+            with under_policies(()), _drawing_again(ctx.states if repeats else ()):
                 if purpose() is Purpose.TANGENTS:
                     found = _transposed_jvp(prim, ctx.prefers_lin, tensors, wanted, grads)
                 else:
@@ -136,7 +139,8 @@ def _cotangents(
             missing_rule(prim, "vjp_fwd", "Reverse-mode differentiation", _DERIVE_VJP)
         if ctx.residuals is None or torch.is_grad_enabled():
             # A second derivative needs to know how the residuals depend on the arguments.
-            result, kept = _forward_rule(prim, wanted, *arguments.build(tensors))
+            with _drawing_again(ctx.states):
+                result, kept = _forward_rule(prim, wanted, *arguments.build(tensors))
             checked(prim, "vjp_fwd", result, prim._results)
         else:
             kept = ctx.residuals.build(residuals)

@@ -80,6 +80,7 @@ def scan_as(
 ) -> tuple[Any, Any]:
     first, carry = flatten(init, numbers=True)
     scanned, whole = flatten(xs, numbers=True)
+    joined(carry, whole).require_tensors(name)
     step, axes, length = sliced(whole, leading_specs(whole), length, "xs", "length")
     moving = [torch.is_grad_enabled()] * len(first) + gradient_flags(scanned)
     terms = Terms(
@@ -137,6 +138,7 @@ def while_loop(
 ) -> Any:
     """Run `val = body_fun(val)` while `cond_fun(val)`. It has no reverse-mode derivative."""
     first, carry = flatten(init_val, numbers=True)
+    carry.require_tensors("while_loop")
     name = "hitorch.func.while_loop"
     call = Call(name)
 

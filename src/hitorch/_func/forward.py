@@ -43,6 +43,7 @@ class _Linearized:
 
     def __init__(self, name: str, fun: Any, primals: Sequence[Any], has_aux: bool) -> None:
         tensors, self._inputs = flatten(tuple(primals), numbers=True)
+        self._inputs.require_tensors(name)
         terms = Terms(f"hitorch.func.{name}", repeats=False, device=device_of(tensors))
         call, bodies = Call(terms.name), []
 

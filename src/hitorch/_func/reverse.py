@@ -27,6 +27,7 @@ def vjp(
     `saveable_args` is a prefix of `primals` with False for those that the pullback must not keep.
     """
     tensors, inputs = flatten(primals, numbers=True)
+    inputs.require_tensors("Differentiation")
     outer_mode = torch.is_grad_enabled()
     edges, roots = {}, set()
     with torch.inference_mode(False), torch.enable_grad():

@@ -47,6 +47,8 @@ def _not_identical(index: int, what: str) -> ValueError:
 def _is_equal(first: Any, other: Any) -> bool:
     if isinstance(first, torch.Tensor) and isinstance(other, torch.Tensor):
         return first is other or (first.dtype == other.dtype and torch.equal(first, other))
+    if type(first) is type(other) and isinstance(first, list | tuple):
+        return len(first) == len(other) and all(map(_is_equal, first, other))
     if isinstance(first, dict) and isinstance(other, dict) and first.keys() != other.keys():
         # Hooks are kept by the number of their handle.
         return all(type(key) is int for key in first) and [*first.values()] == [*other.values()]

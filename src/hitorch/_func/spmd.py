@@ -113,7 +113,7 @@ def _run(
     axes = tuple(name for name in mesh.axis_names if name in axis_names or not axis_names)
     count = math.prod(mesh.shape[name] for name in axes)
     tensors, whole = flatten(args)
-    pairs, ins = _specs(whole, in_specs, mesh, "in_specs")
+    pairs, ins = _specs(whole.require_tensors("shard_map"), in_specs, mesh, "in_specs")
     part = whole.with_types(ty.shard(mesh, frozenset(axes), check_vma, s) for ty, s in pairs)
     terms, flags = Terms("hitorch.func.shard_map", is_control_flow=True), gradient_flags(tensors)
     call, found = Call(terms.name), []

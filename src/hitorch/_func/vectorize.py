@@ -27,7 +27,7 @@ def vmap(
     @functools.wraps(fun, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         tensors, whole = flatten((args, kwargs))
-        specs = whole.specs((in_axes, 0), "in_axes", is_axis)
+        specs = whole.require_tensors("vmap").specs((in_axes, 0), "in_axes", is_axis)
         part, axes, size = sliced(whole, specs, axis_size, "in_axes", "axis_size")
         terms = Terms("hitorch.func.vmap", is_control_flow=True, device=device_of(tensors))
         call, found = Call(terms.name), []

@@ -88,7 +88,7 @@ def extract_jax(
             f"hitorch.extract_jax takes a module, not a {type(module).__name__}. "
             "For a function, use hitorch.to_jax."
         )
-    options = Options("hitorch.extract_jax", check_bounds, _NEEDS_KEY, _PURE)
+    options = Options("hitorch.extract_jax", check_bounds, _NEEDS_KEY, _PURE, leaves_no_trace=True)
 
     def run(given: dict[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
         region: Any = active_region()

@@ -13,6 +13,7 @@ import torch
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.jax_node import JaxFunction, has_torch_dtype
 from hitorch._boundary.nested.surroundings import Surroundings, surrounded_by
+from hitorch._compat.jax_runtime import under_jax_trace
 from hitorch._device.meshes import into_storage, out_of_storage
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
@@ -107,7 +108,7 @@ def call_jax(
         return outputs
 
     outputs = None
-    if ACTIVE.trace is None:
+    if ACTIVE.trace is None and not under_jax_trace():
         direct = functools.partial(_within, _Direct(), flat)
         with contextlib.suppress(_NeedsTrace):
             outputs = JaxFunction(direct, settings.applied, compiled=False)(*tensors)

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     # What to tell a user whose function draws without a key, or changes what it captured.
     key_remedy: str
     pure_remedy: str
+    leaves_no_trace: bool = False
 
 
 def widened(nest: Any) -> Any:
@@ -95,6 +96,7 @@ def _record(options: Options, fn: Any, structure: Structure, reachable: Sequence
         options.name,
         pure_remedy=options.pure_remedy,
         private_arguments=count,
+        leaves_no_trace=options.leaves_no_trace,
         narrow=narrow,
         numbers=False,
     )

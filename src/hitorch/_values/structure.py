@@ -130,6 +130,16 @@ class Structure:
         parts = zip(self.value_types, self.split(range(len(self.types))), strict=True)
         return [positions[n] for ty, positions in parts for n in gradient_positions(ty)]
 
+    def require_tensors(self, what: str) -> "Structure":
+        """An array would pass as a static value, and be neither mapped nor differentiated."""
+        for leaf in self.leaves:
+            if isinstance(leaf, Same) and isinstance(leaf.value, np.ndarray | jax.Array):
+                raise TypeError(
+                    f"{what} takes tensors, and was given a NumPy or JAX array. Convert it with "
+                    "hitorch.from_jax."
+                )
+        return self
+
     def with_types(self, types: Any) -> "Structure":
         rest = iter(types)
         leaves = (each if isinstance(each, Same) else next(rest) for each in self.leaves)

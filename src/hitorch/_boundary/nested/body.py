@@ -40,6 +40,8 @@ class Terms:
     pure_remedy: str | None = None
     # How many of the first tensor arguments are copies that the function may overwrite.
     private_arguments: int = 0
+    # Whether Python state is put back afterwards.
+    leaves_no_trace: bool = False
     narrow: bool = False
     # The index of the device that the arguments are on.
     device: int = 0
@@ -174,6 +176,8 @@ class _Recorder:
                 )
         with without_function_modes():
             self._state.refuse_lost_tensors(region, self._terms.is_control_flow)
+            if self._terms.leaves_no_trace:
+                self._state.restore()
             self._lift_handles(self._reached_roots(first_node))
             stage = Stage(region, [], list(self._roots.values()), self._outputs, atoms)
         body.stage = stage
