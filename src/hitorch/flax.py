@@ -84,6 +84,7 @@ class FlaxModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self._run: Any
+        self._treedef: Any
         if isinstance(module, nnx.Module):
             graph, params, state = nnx.split(module, nnx.Param, ...)
             self._run, variables = _Nnx(graph), {"params": params, "state": state}

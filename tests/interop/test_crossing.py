@@ -165,3 +165,13 @@ def test_tracers_do_not_become_tensors():
         jax.jit(lambda x: to_jax(from_jax(x) + 1))(jnp.ones(2))
     with pytest.raises(hitorch.TraceError, match="tracer"):
         jax.jit(lambda x: to_jax(from_jax(lambda y: x + y)(torch.ones(2))))(jnp.ones(2))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_jax_function_sees_how_its_arguments_are_split(kind):
+    mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[:2])
+    x = hitorch.sharding.shard(ramp(4, 3), mesh, jax.P("x")).requires_grad_()
+    fn = from_jax(jax.shard_map(jnp.square, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))
+    for run in (fn, hitorch.jit(fn)):
+        assert_same(torch.autograd.grad(run(x).sum(), x)[0], 2 * ramp(4, 3))
+    assert to_jax(x).sharding == jax.NamedSharding(mesh, jax.P("x"))

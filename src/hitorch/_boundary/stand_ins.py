@@ -114,9 +114,9 @@ class StandIns:
         return sequence_of(type(value), items)
 
     def install(self) -> None:
-        for position, stand_in in self.tensors.items():
+        for position, tensor in self.tensors.items():
             attributes = vars(self._state.table.tensors[position])
-            vars(stand_in).update((name, self.replace(each)) for name, each in attributes.items())
+            vars(tensor).update((name, self.replace(each)) for name, each in attributes.items())
         for slots in self._state.slots if self.tensors else ():
             contents = slots.contents()
             replaced = {key: self.replace(value) for key, value in contents.items()}

@@ -33,7 +33,7 @@ def inputs_in_demand(ctx: Any) -> list[bool]:
 
     def in_demand(node: Any) -> bool:
         try:
-            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+            return node is not None and torch._C._will_engine_execute_node(node)
         except RuntimeError:  # for a leaf that `autograd.grad` was asked about
             return True
 
@@ -63,7 +63,7 @@ class ApplyInterceptor:
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             return native.__get__(None, cls)(*convert(args), **kwargs)
 
-        self._replacement = classmethod(apply)
+        self._replacement: Any = classmethod(apply)
         # Where `apply` is Python code it ends in `super().apply`, which also catches the calls
         # through an alias such as `swish = Swish.apply`.
         is_native = vars(function.Function)["apply"] is native

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, dataclass_transform
 
 import torch
 
@@ -95,6 +95,7 @@ class DataclassType(Composite):
         return self._each(spec, lambda ty, each: ty.unshard(mesh, check_vma, each))
 
 
+@dataclass_transform(frozen_default=True, eq_default=False)
 def hitype(cls: type | None = None, /, *, tangent: Callable[[Any], HiType] | None = None) -> Any:
     """Make a dataclass a value type. A class that is not yet a dataclass becomes a frozen one.
 

@@ -10,10 +10,11 @@ import torch
 
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
+from hitorch._boundary.nested.jax_node import device_of
 from hitorch._compat.hijax import JaxPrimitive
 from hitorch._compat.jax_primitives import vmap_along
 from hitorch._extend.rules import has_rule, is_derived
-from hitorch._func.mapping import device_of, is_axis
+from hitorch._func.mapping import is_axis
 from hitorch._values.jax_types import (
     JaxValue,
     jax_type,

@@ -13,8 +13,9 @@ from jax import lax
 
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call, read_log
+from hitorch._boundary.nested.jax_node import device_of
 from hitorch._device.random import key_from_word
-from hitorch._func.mapping import device_of, gradient_flags, leading_specs, sliced, stacked
+from hitorch._func.mapping import gradient_flags, leading_specs, sliced, stacked
 from hitorch._values.structure import Structure, flatten, joined, parts_of
 
 
@@ -121,7 +122,10 @@ def scan_as(
         inputs = in_front, list(logs.values()), turns
         (last, changed, failed), stacks = lax.scan(run, start, inputs, length, reverse, unroll)
         call.commit([body], dict(zip(body.changed_keys, changed, strict=True)), failed)
-        return [*last, *map(jnp.moveaxis, stacks, [0] * len(stacks), y_axes)]
+        return [
+            *last,
+            *(jnp.moveaxis(y, 0, axis or 0) for y, axis in zip(stacks, y_axes, strict=True)),
+        ]
 
     results = call.run(build)
     return joined(carry, found[0]).build(results)
@@ -272,7 +276,7 @@ def _branch_logs(call: Call, bodies: Sequence[Body], index: torch.Tensor) -> dic
         for entry in body.logs:
             seen[entry.key] = seen.get(entry.key, 0) + 1
             by_key.setdefault((entry.key, seen[entry.key]), [None] * len(bodies))[number] = entry
-    handles = {}
+    handles: dict[Any, Any] = {}
     for (key, _), entries in by_key.items():
         structures = [entry and entry.structure for entry in entries]
         for entry in filter(None, entries):

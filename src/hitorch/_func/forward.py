@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import torch
 
-from hitorch._boundary.nested.body import Terms, record_body
+from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
-from hitorch._boundary.nested.jax_node import of_some
-from hitorch._func.mapping import device_of
+from hitorch._boundary.nested.jax_node import device_of, of_some
 from hitorch._func.reverse import split_aux
 from hitorch._values.structure import Structure, flatten, parts_of
 from hitorch._values.tangent_values import tangent_tensors, tangent_value
@@ -45,7 +44,7 @@ class _Linearized:
         tensors, self._inputs = flatten(tuple(primals), numbers=True)
         self._inputs.require_tensors(name)
         terms = Terms(f"hitorch.func.{name}", repeats=False, device=device_of(tensors))
-        call, bodies = Call(terms.name), []
+        call, bodies = Call(terms.name), list[Body]()
 
         def build() -> list[Any]:
             arrays = call.lift_all(copies)

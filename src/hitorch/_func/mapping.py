@@ -13,10 +13,6 @@ def gradient_flags(tensors: Sequence[torch.Tensor]) -> list[bool]:
     return [torch.is_grad_enabled() and each.requires_grad for each in tensors]
 
 
-def device_of(tensors: Sequence[torch.Tensor]) -> int:
-    return max((each.device.index or 0 for each in tensors), default=0)
-
-
 def is_axis(spec: Any) -> bool:
     return spec is None or isinstance(spec, int)
 

@@ -37,7 +37,8 @@ class Pullback:
     ) -> None:
         self._devices = inputs.split(devices)
         self._inputs, self._edges, self._outputs, self._result = inputs, edges, outputs, result
-        self._wants_logs, self._refs = False, None
+        self._wants_logs = False
+        self._refs: list[Any] | None = None
         self.is_differentiated = False
         self.structured_residuals: list[Any] = []
         self.args_res: list[Any] = []

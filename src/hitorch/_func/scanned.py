@@ -121,9 +121,9 @@ class ScannedLayers(torch.nn.Module):
                     "by all of them or by none."
                 )
         # Such as a Hugging Face config, which the rest of the model shares.
-        for first, last in zip(layers[0].modules(), layers[-1].modules(), strict=True):
+        for early, last in zip(layers[0].modules(), layers[-1].modules(), strict=True):
             shared = [
-                v for k, v in vars(first).items() if first is not last and vars(last).get(k) is v
+                v for k, v in vars(early).items() if early is not last and vars(last).get(k) is v
             ]
             memo |= {id(each): each for each in shared}
         self.layer = copy.deepcopy(layers[0], memo)

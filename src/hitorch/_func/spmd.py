@@ -116,7 +116,7 @@ def _run(
     pairs, ins = _specs(whole.require_tensors("shard_map"), in_specs, mesh, "in_specs")
     part = whole.with_types(ty.shard(mesh, frozenset(axes), check_vma, s) for ty, s in pairs)
     terms, flags = Terms("hitorch.func.shard_map", is_control_flow=True), gradient_flags(tensors)
-    call, found = Call(terms.name), []
+    call, bodies, structures = Call(terms.name), list[Body](), list[Structure]()
 
     def over(fn: Any, ins: Any, outs: Any) -> Any:
         # Gradients are torch's, which cannot tell a shared value from one that only happens to
@@ -126,10 +126,10 @@ def _run(
         )
 
     def build() -> list[Any]:
-        over(lambda: found.append(record_body(terms, f, part, flags)), (), None)()
-        body = found[0]
+        over(lambda: bodies.append(record_body(terms, f, part, flags)), (), None)()
+        body = bodies[0]
         pairs, outs = _specs(body.result, out_specs, mesh, "out_specs")
-        found.append(body.result.with_types(ty.unshard(mesh, check_vma, s) for ty, s in pairs))
+        structures.append(body.result.with_types(ty.unshard(mesh, check_vma, s) for ty, s in pairs))
         _require_replicated(body, ins, outs, check_vma, axes)
         call.reserve(body, count)
         logs = call.log_inputs(body, (count,))
@@ -149,7 +149,7 @@ def _run(
         return results
 
     results = call.run(build)
-    return found[1].build(results)
+    return structures[0].build(results)
 
 
 def _automatic(mesh: Any) -> Any:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hitorch._boundary.nested.body import Terms, record_body
+from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
-from hitorch._func.mapping import device_of, gradient_flags, is_axis, sliced, stacked
-from hitorch._values.structure import flatten
+from hitorch._boundary.nested.jax_node import device_of
+from hitorch._func.mapping import gradient_flags, is_axis, sliced, stacked
+from hitorch._values.structure import Structure, flatten
 
 
 def vmap(
@@ -30,22 +31,22 @@ def vmap(
         specs = whole.require_tensors("vmap").specs((in_axes, 0), "in_axes", is_axis)
         part, axes, size = sliced(whole, specs, axis_size, "in_axes", "axis_size")
         terms = Terms("hitorch.func.vmap", is_control_flow=True, device=device_of(tensors))
-        call, found = Call(terms.name), []
+        call, bodies, structures = Call(terms.name), list[Body](), list[Structure]()
 
         def over(fn: Any, in_dims: Any, out_dims: Any) -> Any:
             return jax.vmap(fn, in_dims, out_dims, axis_name, size, spmd_axis_name)
 
         def build() -> list[Any]:
             def record() -> None:
-                found.append(record_body(terms, lambda a, k: fun(*a, **k), part, flags))
+                bodies.append(record_body(terms, lambda a, k: fun(*a, **k), part, flags))
 
             # Inside a vmap, so that collectives find the name of the axis.
             over(lambda _: record(), 0, None)(jnp.zeros(size, bool))
-            body = found[0]
+            body = bodies[0]
             result, out_dims = stacked(
                 body.result, body.result.specs(out_axes, "out_axes", is_axis), size
             )
-            found.append(result)
+            structures.append(result)
             call.reserve(body, size)
             logs = call.log_inputs(body, (size,))
 
@@ -72,7 +73,7 @@ def vmap(
             return results
 
         flags = gradient_flags(tensors)
-        results = call.run(build)
-        return found[1].build(results)
+        outputs = call.run(build)
+        return structures[0].build(outputs)
 
     return mapped

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from hitorch._boundary.nested.jax_node import JaxFunction, has_torch_dtype
 from hitorch._boundary.nested.surroundings import Surroundings, surrounded_by
 from hitorch._compat.jax_runtime import under_jax_trace
 from hitorch._device.meshes import into_storage, out_of_storage
+from hitorch._device.placements import placement_of
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._interop.arrays import narrowed, require_narrow
@@ -59,8 +61,10 @@ def flatten_arrays(nest: Any) -> tuple[list[Any], Structure]:
     return list(map(into_storage, arrays)), Structure(treedef, tuple(described))
 
 
-def build_arrays(structure: Structure, arrays: Sequence[Any]) -> Any:
-    parts = structure.split(list(map(out_of_storage, arrays)))
+def build_arrays(
+    structure: Structure, arrays: Sequence[Any], placements: Sequence[Any] = ()
+) -> Any:
+    parts = structure.split([out_of_storage(*each) for each in zip_longest(arrays, placements)])
     nest = structure.fill(map(pack, structure.value_types, parts))
     introduce_to_jax(nest)
     return nest
@@ -96,8 +100,11 @@ def call_jax(
         tensors, structure = narrowed_all(tensors, structure)
     structure, results = _converted(structure, static_in), []
 
+    # With Explicit axes, how an array is split is part of its type.
+    placements = list(map(placement_of, tensors))
+
     def flat(*arrays: Any) -> list[Any]:
-        args, kwargs = build_arrays(structure, arrays)
+        args, kwargs = build_arrays(structure, arrays, placements)
         outputs, result = flatten_arrays(fn(*args, **kwargs))
         if any(isinstance(x, Same) and isinstance(x.value, jax.core.Tracer) for x in result.leaves):
             raise TypeError(

@@ -28,7 +28,8 @@ class Lowered:
             buffers_of(inputs, state) for inputs in (program.written_inputs, program.read_inputs)
         ]
         with jax.enable_x64(True), outside_jax_traces():
-            self._jitted, self._arguments = executable.jitted, executable.abstract_arguments(state)
+            self._jitted: Any = executable.jitted
+            self._arguments = executable.abstract_arguments(state)
             self._traced = self._jitted.trace(*self._arguments)
             self._lowered = self._traced.lower()
 

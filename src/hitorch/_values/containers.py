@@ -101,7 +101,8 @@ class _Opened:
 
     @staticmethod
     def tree_unflatten(description: Any, children: Any) -> Any:
-        return _close(*description, children)
+        cls, static = description
+        return _close(cls, static, children)
 
 
 def flatten_nest(nest: Any) -> tuple[list[Any], Any]:

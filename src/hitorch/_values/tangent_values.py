@@ -73,7 +73,7 @@ def tangent_tensors(nest: Any, primal: Structure, what: str) -> dict[int, torch.
     values = [
         v for v, leaf in zip(values, primal.leaves, strict=True) if not isinstance(leaf, Same)
     ]
-    found = {}
+    found: dict[int, torch.Tensor] = {}
     starts = primal.split(range(len(primal.types)))
     for value, ty, positions in zip(values, primal.value_types, starts, strict=True):
         found |= {positions[n]: each for n, each in tangent_components(value, ty, what).items()}

@@ -49,7 +49,7 @@ class Quantize(_StraightThrough):
         self.out_aval = typeof(self.expand(torch.empty(ty.shape, dtype=ty.dtype, device="meta")))
         super().__init__()
 
-    def expand(self, x: torch.Tensor) -> Quantized:  # type: ignore[override]
+    def expand(self, x: torch.Tensor) -> Quantized:
         return (
             Int8Tensor.encode(x) if self.kind == "int8" else Int4Tensor.encode(x, self.group_size)
         )
@@ -60,7 +60,7 @@ class Dequantize(_StraightThrough):
         self.in_avals, self.out_aval, self.params = (ty,), ty.to_tangent_aval(), {}
         super().__init__()
 
-    def expand(self, weight: Quantized) -> torch.Tensor:  # type: ignore[override]
+    def expand(self, weight: Quantized) -> torch.Tensor:
         return weight.decode()
 
 
@@ -71,17 +71,17 @@ class QuantizedMatmul(HiPrim):
         self.out_aval = TensorType((*x.shape[:-1], rows), x.dtype)
         super().__init__()
 
-    def expand(self, x: torch.Tensor, weight: Quantized) -> torch.Tensor:  # type: ignore[override]
+    def expand(self, x: torch.Tensor, weight: Quantized) -> torch.Tensor:
         if isinstance(weight, Int8Tensor) and x.dtype == torch.float32:
             # Scaling the result is less work. In 16 bits the unscaled one could overflow.
             return x @ weight.data.to(x.dtype).T * weight.scale.squeeze(-1).to(x.dtype)
         return x @ weight.decode().to(x.dtype).T
 
-    def vjp_fwd(self, nzs_in: Any, x: torch.Tensor, weight: Quantized) -> Any:  # type: ignore[override]
+    def vjp_fwd(self, nzs_in: Any, x: torch.Tensor, weight: Quantized) -> Any:
         # The backward pass decodes again, so training keeps no dense copy of the weight.
         return self(x, weight), (x if nzs_in[1] else None, weight)
 
-    def vjp_bwd(self, res: Any, g: Any, for_x: GradAccum, for_weight: GradAccum) -> None:  # type: ignore[override]
+    def vjp_bwd(self, res: Any, g: Any, for_x: GradAccum, for_weight: GradAccum) -> None:
         x, weight = res
         if not isinstance(for_x, NullAccum):
             for_x.accum(g @ dequantize(weight).to(g.dtype))

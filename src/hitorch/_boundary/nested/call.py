@@ -105,7 +105,7 @@ class Call(Surroundings):
 
     def log_inputs(self, body: Body, leading: tuple[int, ...] = ()) -> dict[Any, Any]:
         """The handles for the logs of `body`, whose values come out with these leading axes."""
-        handles = {}
+        handles: dict[Any, Any] = {}
         for key, structure, entries in body.logs:
             inputs = self.log_entry(structure, leading)
             handles |= dict(zip(entries, inputs, strict=True))

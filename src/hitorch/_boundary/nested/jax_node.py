@@ -49,6 +49,10 @@ def array_of(operand: Operand) -> Any:
         return concrete_array(buffer_of(operand))
 
 
+def device_of(tensors: Sequence[torch.Tensor]) -> int:
+    return max((each.device.index or 0 for each in tensors), default=0)
+
+
 def hold(array: Any) -> Buffer:
     """Keeps a tracer usable in the later stages of its region, whatever its dtype."""
     buffer = Buffer(NO_LAYOUT, None, ACTIVE.trace)
@@ -125,6 +129,7 @@ class _Pullback:
 
     def __init__(self, fn: Callable[..., Any], moving: Sequence[int]) -> None:
         self._fn, self._moving = fn, moving
+        self._treedef: Any = None
 
     def forward(self, *arrays: Any) -> tuple[list[Any], list[Any]]:
         """The results and the residuals."""
@@ -184,7 +189,7 @@ class _JaxNode(torch.autograd.Function):
         if outputs is None:
             outputs = function.run(function.fn, arrays)
         # Only an array that has values knows its device.
-        device = ACTIVE.trace and max((each.device.index for each in tensors), default=0)
+        device = device_of(tensors) if ACTIVE.trace else None
         results = tuple(tensor_from_array(each, device) for each in outputs)
         if active:
             # An input that needs no gradient is kept as it is now, and may be overwritten.

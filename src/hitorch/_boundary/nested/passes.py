@@ -98,7 +98,9 @@ def pull(
 def nodes_behind(tensors: Sequence[torch.Tensor], is_end: Callable[[Any], bool]) -> Iterator[Any]:
     """Each node of the tensors' histories, up to and including the ends."""
     seen: set[Any] = {None}
-    pending = [torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad]
+    pending: list[Any] = [
+        torch.autograd.graph.get_gradient_edge(t).node for t in tensors if t.requires_grad
+    ]
     while pending:
         node = pending.pop()
         if node not in seen:

@@ -262,7 +262,7 @@ class Stage:
                     logs=logs,
                 )
                 by_root = {n: g for n, g in zip(real, found, strict=True) if g is not None}
-                logged = {}
+                logged: dict[LogHandle, torch.Tensor] = {}
                 for index, entry in enumerate(logs):
                     tensors, structure = flatten(entry.value, numbers=True)
                     logs[index] = entry._replace(value=structure)
