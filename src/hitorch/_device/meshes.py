@@ -204,6 +204,9 @@ def out_of_storage(array: Any, placement: Placement | None = None) -> Any:
     """
     context = jax.sharding.get_abstract_mesh()
     if isinstance(array, jax.core.Tracer):
+        if placement and placement.mesh.explicit_axes and jax.typeof(array).sharding.mesh.empty:
+            # The inputs of a recorded program have no mesh in their types.
+            array = _retyped(array, placement.sharding.mesh.abstract_mesh, PartitionSpec())
         stored = jax.typeof(array).sharding.mesh
         if stored.empty or AxisType.Explicit in stored.axis_types:
             return array
