@@ -23,13 +23,13 @@ def device_peak():
 
 def _mlp(weights, x):
     for layer in ("0", "2"):
-        x = jax.nn.relu(x @ weights[f"{layer}.weight"].T + weights[f"{layer}.bias"])
-    return x @ weights["4.weight"].T + weights["4.bias"]
+        x = jax.nn.relu(x @ weights[f"{layer}.weight"] + weights[f"{layer}.bias"])
+    return x @ weights["4.weight"] + weights["4.bias"]
 
 
 def _llama(config, weights, tokens):
     def linear(name, x):
-        return x @ weights[f"inner.{name}.weight"].T
+        return x @ weights[f"inner.{name}.weight"]
 
     def norm(name, x):
         scale = jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.rms_norm_eps)
@@ -61,7 +61,11 @@ def _llama(config, weights, tokens):
 
 def prepare(workload, compiled, on_gpu):
     model, inputs = workload.build()
-    weights = {name: jnp.array(each.detach().numpy()) for name, each in model.named_parameters()}
+    # JAX's libraries keep a linear layer's matrix as [inputs, outputs].
+    weights = {
+        name: jnp.array((each if "embed" in name else each.t()).detach().contiguous().numpy())
+        for name, each in model.named_parameters()
+    }
     inputs = [jnp.array(each.numpy()) for each in inputs]
     forward = functools.partial(_llama, model.inner.config) if hasattr(model, "inner") else _mlp
     if workload.kind is Kind.FORWARD:
@@ -73,7 +77,10 @@ def prepare(workload, compiled, on_gpu):
     def loss(weights, x, y):
         return optax.softmax_cross_entropy_with_integer_labels(forward(weights, x), y).mean()
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    # The option that hitorch sets, without which this would be no ceiling.
+    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=options)
     def step(weights, moments, x, y):
         value, gradients = jax.value_and_grad(loss)(weights, x, y)
         updates, moments = optimizer.update(gradients, moments, weights)
