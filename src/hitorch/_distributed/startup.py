@@ -113,7 +113,8 @@ def _start(store: Any, channel: Channel) -> None:
 
 def _avoid_cached_collectives() -> None:
     if CACHED_CPU_COLLECTIVES_HANG and jax.process_count() > 1 and jax.default_backend() == "cpu":
-        if jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir:
+        config: Any = jax.config
+        if config.jax_enable_compilation_cache and config.jax_compilation_cache_dir:
             warnings.warn(
                 f"The compilation cache is turned off, because JAX {jax.__version__} hangs in "
                 "cached programs that span several CPU processes.",
