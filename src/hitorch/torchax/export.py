@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 import hitorch.export
-from hitorch._compat.torch_trees import tree_leaves
+from hitorch._compat.torch_pytrees import tree_leaves
 from hitorch.torchax import _random
 from hitorch.torchax._environment import warn_of_dropped_writes
 from hitorch.torchax.ops.jlibrary import COMPOSITES
