@@ -5,6 +5,7 @@ VENV ?= .venv
 # hitorch and torchax cannot share a process, and torchax needs an older torch.
 TORCHAX_VENV ?= .venv-torchax
 BENCH_JAX ?= jax$(if $(shell command -v nvidia-smi),[cuda13])
+TENSORFLOW ?= tensorflow-cpu
 PYTEST = -m pytest -n 2
 
 .PHONY: demo test lint test-full test-matrix bench
@@ -21,8 +22,9 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-test-full: $(VENV)/.dev
+test-full: $(VENV)/.dev .venv-tensorflow/.ready
 	$(VENV)/bin/python $(PYTEST) -m ''
+	.venv-tensorflow/bin/python -m pytest -m '' -k tensorflow tests/export tests/torchax
 	cd tests && ../$(VENV)/bin/python -m conformance.sweep
 
 test-matrix: test .venv-oldest/.ready .venv-newest/.ready
@@ -50,6 +52,12 @@ $(TORCHAX_VENV)/.ready: constraints.txt | $(VENV)/.dev
 	$(VENV)/bin/uv venv --quiet --clear --python $(MATRIX_PYTHON) $(@D)
 	$(VENV)/bin/uv pip install --quiet --python $(@D)/bin/python 'torch==2.11.*' torchax==0.0.13 \
 		flax optax '$(BENCH_JAX)' $(shell grep '^jax\|^transformers' constraints.txt)
+	touch $@
+
+# Apart, so that the other tests show that nothing else needs TensorFlow.
+.venv-tensorflow/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints.txt -e '.[test]' $(TENSORFLOW)
 	touch $@
 
 .venv-oldest/.ready: RELEASES = 'torch==2.11.*' jax==0.11.2

@@ -14,7 +14,7 @@ try:
     from flax import linen, nnx
 except ImportError as error:
     raise ImportError(
-        "hitorch.flax needs Flax. Install it with: pip install flax, or the extra `flax`."
+        "hitorch.flax needs Flax. Install it with: pip install flax"
     ) from error
 
 __all__ = ["FlaxModule"]

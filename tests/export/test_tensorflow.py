@@ -20,7 +20,7 @@ needs_tensorflow = pytest.mark.skipif(
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ImportError, match=r"hitorch\[tensorflow\]"):
+    with pytest.raises(ImportError, match="pip install tensorflow"):
         export.to_saved_model(exported(torch.sin, rand(2)), tmp_path / "model")
 
 

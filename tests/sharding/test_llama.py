@@ -89,3 +89,19 @@ def test_memory_is_planned_without_allocating():
     parameters = int(re.match(r"[\d,]+", printed)[0].replace(",", ""))
     assert f"weights and moments: {3 * 4 * parameters / 64 / 2**30:.2f} GiB" in printed
     assert "Allocated for this report: 0 bytes" in printed
+
+
+def test_fsdp_does_not_hold_all_the_gathered_weights_at_once():
+    mesh, depth, width = make_mesh(data=8), 16, 256
+    layers = (torch.nn.Linear(width, width, bias=False) for _ in range(depth))
+    model = shard_module(torch.nn.Sequential(*layers), mesh)
+
+    def loss(x):
+        for layer in model:
+            x = shard(layer(x).tanh(), mesh, P("data"))
+        return x.sum()
+
+    options = runpy.run_path(str(EXAMPLES / "plan_memory.py"))["CPU_OPTIONS"]
+    step = hitorch.jit(lambda x: loss(x).backward(), compiler_options=options)
+    memory = step.lower(shard(torch.zeros(8, width), mesh, P("data"))).memory_analysis()
+    assert memory.temp_size_in_bytes < depth * width * width * 4 / 2

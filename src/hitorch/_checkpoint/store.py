@@ -18,7 +18,7 @@ try:
     from etils import epath  # type: ignore[import-untyped]
 except ModuleNotFoundError as error:
     raise ImportError(
-        "hitorch.checkpoint needs Orbax. Install it with: pip install 'hitorch[checkpoint]'"
+        "hitorch.checkpoint needs Orbax. Install it with: pip install orbax-checkpoint"
     ) from error
 
 _Result = TypeVar("_Result")

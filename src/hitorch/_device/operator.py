@@ -228,6 +228,7 @@ def _record(trace: Trace, plan: Plan, operands: Operands) -> list[Any]:
         *(trace.read(tensors[n].buffer) for n in plan.fed),
         *(tensors[n].starts for n in plan.offset),
         *operands.host_values,
+        is_sharded=operands.is_sharded,
     )
     for n in reversed(plan.written):
         if (array := outputs.pop()) is not None:

@@ -139,14 +139,14 @@ class Plan:
         )
         self._common = common_dtype(op, lowering, arguments) if lowering.promote else None
 
-    def compute(self, *inputs: Any) -> list[Any]:
+    def compute(self, *inputs: Any, is_sharded: bool = False) -> list[Any]:
         """The results in order, then one array, or None, for each tensor in `written`."""
         feed = iter(inputs)
         arrays = {n: next(feed) for n in self.fed}
         starts = {n: next(feed) for n in self.offset}
         arguments = self._arguments(arrays, starts, feed)
         key = key_from_word(next(feed)) if self.draws else None
-        results, updates = self._call(arguments, key)
+        results, updates = self._call(arguments, key, is_sharded)
         if self.in_place:
             updates[schema_of(self.op).arguments[0].name], results = results[0], []
         outputs: dict[int, Any] = dict.fromkeys(self.written)
@@ -182,7 +182,9 @@ class Plan:
             arguments[role.name] = rebuild(role, description, self._constants[role.name])
         return arguments
 
-    def _call(self, arguments: dict[str, Any], key: Any) -> tuple[list[Any], dict[str, Any]]:
+    def _call(
+        self, arguments: dict[str, Any], key: Any, is_sharded: bool
+    ) -> tuple[list[Any], dict[str, Any]]:
         lowering = self.lowering
         structs = map_leaves(lambda layout: layout and layout.struct, self.layouts)
         expected = list(leaves(structs))
@@ -193,7 +195,9 @@ class Plan:
             if lowering.on_tensors:
                 results = run_decomposition(self.op, lowering.fn, arguments, key)
             else:
-                flipped = [view.is_flipped for view in self._views]
+                # If the forward and the backward product read a sharded weight in the same way,
+                # XLA gathers it once and keeps it whole in between, which undoes FSDP.
+                flipped = [] if is_sharded else [view.is_flipped for view in self._views]
                 results = call_with_arrays(
                     self.op, lowering, arguments, structs, key, self._common, flipped
                 )

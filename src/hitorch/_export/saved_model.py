@@ -20,7 +20,7 @@ def import_tensorflow() -> Any:
         import tensorflow
     except ImportError as error:
         raise ImportError(
-            "Exporting to TensorFlow needs it installed: pip install 'hitorch[tensorflow]'."
+            "Exporting to TensorFlow needs it installed: pip install tensorflow"
         ) from error
     return tensorflow
 
