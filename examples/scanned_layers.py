@@ -15,17 +15,19 @@ def first_call_seconds(stack, depth):
     model = stack(layers).to("jax")
     x = torch.randn(2, 16, 64).to("jax")
     step = hitorch.jit(lambda x: model(x).square().mean().backward())
-    start = time.perf_counter()
+    start = time.process_time()
     step(x)
     torch.jax.synchronize()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--depths", type=int, nargs="+", default=[4, 12, 40])
-depths = parser.parse_args().depths
+parser.add_argument("--most-unrolled", type=int, default=12, help="more layers take minutes")
+options = parser.parse_args()
 first_call_seconds(ScannedLayers, 2)  # pays for what is done once in a process
-for depth in depths:
-    scanned = first_call_seconds(ScannedLayers, depth)
-    unrolled = first_call_seconds(lambda layers: nn.Sequential(*layers), depth)
-    print(f"{depth} layers: scanned {scanned:.1f} s, unrolled {unrolled:.1f} s")
+for depth in options.depths:
+    print(f"{depth} layers: scanned {first_call_seconds(ScannedLayers, depth):.1f} CPU seconds")
+    if depth <= options.most_unrolled:
+        unrolled = first_call_seconds(lambda layers: nn.Sequential(*layers), depth)
+        print(f"{depth} layers: unrolled {unrolled:.1f} CPU seconds")
