@@ -24,7 +24,8 @@ lint: $(VENV)/.dev
 
 test-full: $(VENV)/.dev .venv-tensorflow/.ready
 	$(VENV)/bin/python $(PYTEST) -m ''
-	.venv-tensorflow/bin/python -m pytest -m '' -k tensorflow tests/export tests/torchax
+	.venv-tensorflow/bin/python -m pytest -m '' -k tensorflow tests/export
+	.venv-tensorflow/bin/python -m pytest -m '' -k tensorflow tests/torchax/facade
 	cd tests && ../$(VENV)/bin/python -m conformance.sweep
 
 test-matrix: test .venv-oldest/.ready .venv-newest/.ready

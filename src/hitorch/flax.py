@@ -13,9 +13,7 @@ from hitorch._interop.api import from_jax, to_jax
 try:
     from flax import linen, nnx
 except ImportError as error:
-    raise ImportError(
-        "hitorch.flax needs Flax. Install it with: pip install flax"
-    ) from error
+    raise ImportError("hitorch.flax needs Flax. Install it with: pip install flax") from error
 
 __all__ = ["FlaxModule"]
 
