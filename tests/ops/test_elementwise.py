@@ -3,8 +3,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_cpu, assert_raises_like_cpu, count_compilations, rand
+from support import (
+    assert_matches_cpu,
+    assert_raises_like_cpu,
+    assert_same,
+    count_compilations,
+    rand,
+)
 from torch import special
+
+import hitorch
 
 INF, NAN = math.inf, math.nan
 FINITE = [0.0, -0.0, 1, -1, 0.1, 0.5, -0.5, 2, -2, 2.5, -2.5, 2.99, 3.01, -3.01, 20.5, -20.5, 41]
@@ -195,3 +203,17 @@ def test_new_scalars_compile_nothing():
     with count_compilations() as compilations:
         run(0.4)
     assert not compilations
+
+
+@pytest.mark.parametrize(("fn", "instruction"), [(torch.sin, " sine("), (torch.cos, " cosine(")])
+def test_a_shared_table_of_waves_is_computed_once(fn, instruction):
+    def rotate(angles, queries, keys):
+        table = fn(angles)
+        return queries * table, keys * table + 1
+
+    def arguments(device):
+        return edges(device), *(rand(n, len(EDGES)).to(device) for n in (16, 8))
+
+    compiled = hitorch.jit(rotate)
+    assert_same(compiled(*arguments("jax")), rotate(*arguments("cpu")))
+    assert compiled.lower(*arguments("jax")).compile().as_text().count(instruction) == 1

@@ -129,6 +129,24 @@ def logaddexp(x: Array, y: Array) -> Array:
     return jnp.where(jnp.isnan(x) | jnp.isnan(y), complex(math.nan, math.nan), value)
 
 
+def _computed_once(wave: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """XLA takes sines and cosines for cheap, and repeats them for each element that reads one.
+
+    On the CPU they are slow, and a rotary embedding is read by every head of every layer. XLA
+    keeps the result of a division, and cannot tell that this divisor is 1 wherever `x` is finite.
+    """
+
+    def divided(x: Array) -> Array:
+        return wave(x) / lax.stop_gradient(x - x + 1)
+
+    def lower(x: Array) -> Array:
+        if is_complex(x.dtype):
+            return wave(x)
+        return lax.platform_dependent(x, cpu=divided, default=wave)
+
+    return lower
+
+
 _FUNCTIONS: dict[Any, Callable[..., Array]] = {
     aten.neg: lax.neg,
     aten.abs: jnp.abs,
@@ -144,8 +162,8 @@ _FUNCTIONS: dict[Any, Callable[..., Array]] = {
     aten.log1p: lax.log1p,
     aten.log2: jnp.log2,
     aten.log10: jnp.log10,
-    aten.sin: lax.sin,
-    aten.cos: lax.cos,
+    aten.sin: _computed_once(lax.sin),
+    aten.cos: _computed_once(lax.cos),
     aten.tan: lax.tan,
     aten.asin: lax.asin,
     aten.acos: lax.acos,

@@ -57,7 +57,8 @@ def _attend(
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if mask is not None:
-        bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == bool else mask
+        hidden = jnp.array(-jnp.inf, scores.dtype)
+        bias = jnp.where(mask, 0, hidden) if mask.dtype == bool else mask
         scores = scores + bias.astype(scores.dtype)
     # A query that may see no key gets zeros, and passes no gradient on.
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
