@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -23,6 +24,7 @@ _Updates = tuple[None, list[list[Array | None]]]
 def _step_each(
     step: Callable[..., Sequence[Array | None]],
     written: Sequence[Arrays],
+    rates: Array | None = None,
     *,
     maximize: bool,
     grad_scale: Array | None,
@@ -30,8 +32,9 @@ def _step_each(
 ) -> _Updates:
     """`written` is the parameters, the gradients and the state, in which an unused list is empty.
 
-    `step(index, parameter, gradient, *state)` returns the new parameter and state.
+    `step(rates[index], parameter, gradient, *state)` returns the new parameter and state.
     """
+    step = jax.jit(step)  # so that it is traced once for each shape, and not for each parameter
     updates: list[list[Array | None]] = [[] for _ in written]
     for index in range(len(written[0])):
         old = [each[index] if each else None for each in written]
@@ -39,7 +42,8 @@ def _step_each(
         assert grad is not None
         if grad_scale is not None:
             grad = grad / cast(grad_scale.reshape(()), grad.dtype)
-        parameter, *state = step(index, parameter, -grad if maximize else grad, *state)
+        rate = None if rates is None else lax.index_in_dim(rates, index, keepdims=False)
+        parameter, *state = step(rate, parameter, -grad if maximize else grad, *state)
         new = [parameter, None if grad_scale is None else grad, *state]
         for column, before, after in zip(updates, old, new, strict=True):
             if before is None:
@@ -52,6 +56,11 @@ def _step_each(
 
 def _times(factor: Any, x: Array) -> Array:
     return cast(factor, x.dtype).reshape(()) * x
+
+
+def _stacked(counts: Arrays) -> Array:
+    """What depends on the step counts then takes one kernel, and not one for each parameter."""
+    return cast(jnp.array([each.reshape(()) for each in counts]), jnp.float64)
 
 
 def _with_decay(grad: Array, parameter: Array, weight_decay: Array) -> Array:
@@ -70,10 +79,11 @@ def adam(
     **common: Any,
 ) -> _Updates:
     *written, counts = tensors
-    lr = cast(lr, jnp.float64)
+    lr, count = cast(lr, jnp.float64).reshape(()), _stacked(counts)
+    corrections = jnp.stack([lr / (1 - beta1**count), lax.rsqrt(1 - beta2**count)], 1)
 
     def step(
-        index: int, parameter: Array, grad: Array, mean: Array, square: Array, peak: Array | None
+        rates: Array, parameter: Array, grad: Array, mean: Array, square: Array, peak: Array | None
     ) -> Sequence[Array | None]:
         if decouples_decay:
             parameter = _times(1 - lr * weight_decay, parameter)
@@ -82,12 +92,11 @@ def adam(
         mean = lerp(mean, grad, cast(1 - beta1, grad.dtype))
         square = _times(beta2, square) + _times(1 - beta2, grad) * grad
         peak = maximum(peak, square) if amsgrad and peak is not None else None
-        count = cast(counts[index], jnp.float64)
-        spread = _times(lax.rsqrt(1 - beta2**count), lax.sqrt(square if peak is None else peak))
-        change = _times(lr / (1 - beta1**count), mean) / (spread + cast(eps, grad.dtype))
+        spread = _times(rates[1], lax.sqrt(square if peak is None else peak))
+        change = _times(rates[0], mean) / (spread + cast(eps, grad.dtype))
         return parameter - change, mean, square, peak
 
-    return _step_each(step, written, **common)
+    return _step_each(step, written, corrections, **common)
 
 
 for _op, _decouples_decay in ((aten._fused_adam_, False), (aten._fused_adamw_, True)):
@@ -116,7 +125,7 @@ def sgd(
     **common: Any,
 ) -> _Updates:
     def step(
-        index: int, parameter: Array, grad: Array, velocity: Array | None
+        _: None, parameter: Array, grad: Array, velocity: Array | None
     ) -> Sequence[Array | None]:
         grad = _with_decay(grad, parameter, weight_decay)
         if velocity is not None:
@@ -139,11 +148,11 @@ def adagrad(
 ) -> _Updates:
     *written, counts = tensors
 
-    def step(index: int, parameter: Array, grad: Array, squares: Array) -> Sequence[Array]:
+    def step(rate: Array, parameter: Array, grad: Array, squares: Array) -> Sequence[Array]:
         grad = _with_decay(grad, parameter, weight_decay)
         squares = squares + grad * grad
-        rate = lr / (1 + (counts[index] - 1) * lr_decay)
         change = _times(rate, grad) / (lax.sqrt(squares) + cast(eps, grad.dtype))
         return parameter - change, squares
 
-    return _step_each(step, written, **common)
+    rates = lr / (1 + (_stacked(counts) - 1) * lr_decay)
+    return _step_each(step, written, rates, **common)
