@@ -68,8 +68,10 @@ def prepare(workload, compiled, on_gpu):
     }
     inputs = [jnp.array(each.numpy()) for each in inputs]
     forward = functools.partial(_llama, model.inner.config) if hasattr(model, "inner") else _mlp
+    # The options that hitorch sets, without which this would be no ceiling.
+    options = {"xla_cpu_prefer_vector_width": 512}
     if workload.kind is Kind.FORWARD:
-        jitted = jax.jit(forward)
+        jitted = jax.jit(forward, compiler_options=options)
         return lambda: jitted(weights, *inputs).block_until_ready()
 
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -77,8 +79,7 @@ def prepare(workload, compiled, on_gpu):
     def loss(weights, x, y):
         return optax.softmax_cross_entropy_with_integer_labels(forward(weights, x), y).mean()
 
-    # The option that hitorch sets, without which this would be no ceiling.
-    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    options["xla_cpu_copy_insertion_use_region_analysis"] = True
 
     @functools.partial(jax.jit, donate_argnums=(0, 1), compiler_options=options)
     def step(weights, moments, x, y):

@@ -13,6 +13,10 @@ _QUICK_CPU_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
 }
+_FAST_CPU_OPTIONS: dict[str, Any] = {
+    # XLA stops at 256 bits, although its matrix kernels use the widest vectors anyway.
+    "xla_cpu_prefer_vector_width": 512,
+}
 _IN_PLACE_CPU_OPTIONS: dict[str, Any] = {
     # Without it, XLA copies each weight and each moment before an optimizer updates it in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -38,6 +42,12 @@ def _known_on_cpu(options: dict[str, Any]) -> dict[str, Any]:
 def quick_compile_options() -> dict[str, Any]:
     """Options that trade the speed of the code for that of the compiler, where there are any."""
     return _known_on_cpu(_QUICK_CPU_OPTIONS)
+
+
+@functools.cache
+def fast_code_options() -> dict[str, Any]:
+    """Options for a program that runs many times."""
+    return _known_on_cpu(_FAST_CPU_OPTIONS)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.xla import in_place_options, release_compiler_memory
+from hitorch._compat.xla import fast_code_options, in_place_options, release_compiler_memory
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.donation import arrays_of, store, take_for_donation
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
@@ -29,7 +29,7 @@ class Executable:
     def __init__(
         self, program: Program, state: CallState, args: Sequence[Any], options: Options, name: str
     ) -> None:
-        self.program, self.options = program, options
+        self.program = program
         self.has_run = False
         checks = options.check_bounds and bool(program.effects.failures)
         # A call that may fail has to be able to leave its arguments as they were.
@@ -62,12 +62,13 @@ class Executable:
 
         run.__name__ = name
         self.arrangement = Arrangement(program, state, args, options, name)
+        self._compiler_options = fast_code_options() | options.compiler_options
         self.jitted = jax.jit(
             run,
             donate_argnums=(0, 1),
             keep_unused=True,
             out_shardings=self.arrangement.out_shardings,
-            compiler_options=(in_place_options() if written else {}) | options.compiler_options,
+            compiler_options=(in_place_options() if written else {}) | self._compiler_options,
         )
         self._call = self.arrangement.around(self.jitted)
 
@@ -145,7 +146,7 @@ class Executable:
         used = tuple(each is not None for each in cotangents)
         if used not in self._backwards:
             self._backwards[used] = jax.jit(
-                self.program.pure_backward(used), compiler_options=self.options.compiler_options
+                self.program.pure_backward(used), compiler_options=self._compiler_options
             )
         dense = (
             each.clone(memory_format=torch.contiguous_format)
