@@ -4,6 +4,7 @@ import io
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from jax.experimental import pallas
@@ -173,3 +174,17 @@ def test_check_against_cpu_names_the_operator_and_the_line(replace, call):
     assert 'call(rand(3).to("jax").sin()).cos()' in str(raised.value)
     with hitorch.debug.check_against_cpu(atol=0.1):
         call(rand(3).to("jax"))
+
+
+def test_lowerings_that_differ_only_in_a_callback_stay_apart():
+    def calling(fn):
+        @torch.library.custom_op(f"extending::{fn.__name__}", mutates_args=())
+        def op(x: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(fn(x.numpy()))
+
+        op.register_fake(torch.empty_like)
+        hitorch.register_lowering(op)(lambda x: jax.pure_callback(fn, x, x))
+        return op
+
+    ops = calling(np.sin), calling(np.cos)
+    assert_matches_cpu(lambda device: [op(rand(3).to(device)) for op in ops])

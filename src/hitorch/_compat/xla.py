@@ -1,7 +1,9 @@
-"""XLA's compiler options, whose names come and go between JAX releases."""
+"""XLA's compiler, whose options come and go between JAX releases."""
 
 import ctypes
 import functools
+import hashlib
+import re
 import sys
 from typing import Any
 
@@ -21,6 +23,16 @@ _IN_PLACE_CPU_OPTIONS: dict[str, Any] = {
     # Without it, XLA copies each weight and each moment before an optimizer updates it in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
+# A program's text has only a number for a Python callback, or for a constant that JAX passes in.
+_NOT_IN_THE_TEXT = re.compile(r"custom_call @\w*callback|is_host_transfer|jax\.const")
+
+
+def program_identity(lowered: Any) -> bytes | None:
+    """Equal for programs that compute the same, or None if that cannot be told."""
+    text = lowered.as_text()
+    if _NOT_IN_THE_TEXT.search(text):
+        return None
+    return hashlib.sha256(f"{text}{lowered.out_tree}".encode()).digest()
 
 
 def _known_on_cpu(options: dict[str, Any]) -> dict[str, Any]:

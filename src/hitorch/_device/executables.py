@@ -1,7 +1,6 @@
 """Compiling the program of one eager operator."""
 
 import collections
-import hashlib
 import itertools
 import math
 import threading
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.xla import in_place_options, quick_compile_options
+from hitorch._compat.xla import in_place_options, program_identity, quick_compile_options
 from hitorch._device.host import upload
 from hitorch._ops.checks import Failure, collect_checks
 from hitorch._ops.scope import lowering_scope
@@ -41,7 +40,7 @@ class BoundedCache(collections.OrderedDict[Hashable, _Value], Generic[_Value]):
 
 
 # Different signatures often lower to one program: `add` and `add_`, or two dense layouts.
-_by_program: weakref.WeakValueDictionary[bytes, jax.stages.Compiled] = weakref.WeakValueDictionary()
+_by_program: weakref.WeakValueDictionary[Any, jax.stages.Compiled] = weakref.WeakValueDictionary()
 
 
 class _Constants:
@@ -101,19 +100,19 @@ class Executable:
         with lowering_scope(), outside_jax_traces():
             # JAX keeps a lowering, a megabyte of it, for as long as the function lives.
             lowered = self._jit().lower(*structs)
-            identity = lowered.as_text() + str(lowered.out_tree)
+            identity, where = program_identity(lowered), ""
             if home is not None:
                 # The text does not say which devices the program is for.
                 devices = home.mesh.devices.flat if hasattr(home, "mesh") else home.device_set
-                identity += repr((home, in_shardings, wanted, list(devices)))
-            digest = hashlib.sha256(identity.encode()).digest()
-            compiled = _by_program.get(digest)
+                where = repr((home, in_shardings, wanted, list(devices)))
+            compiled = _by_program.get((identity, where))
             if compiled is None:
                 arrays = [*structs, *jax.tree.leaves(lowered.out_info)]
                 tiny = all(math.prod(each.shape) <= _TINY for each in arrays)
                 options = in_place_options() if donated else None
                 compiled = lowered.compile(quick_compile_options() if tiny else options)
-                _by_program[digest] = compiled
+                if identity is not None:
+                    _by_program[identity, where] = compiled
         self._compiled = compiled
         # XLA's executable itself, where nothing can fail.
         self.unchecked = None if self._failures else compiled

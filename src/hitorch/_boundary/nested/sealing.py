@@ -5,7 +5,6 @@ such arrays wrongly. A `shard_map` that types how values vary rejects loops that
 Both see only a primitive that keeps the equations inside it.
 """
 
-import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from jax import lax
 from hitorch._compat.jax_primitives import Operation, define_primitive, vmap_along, with_batch
 from hitorch._compat.jax_runtime import array_type
 from hitorch._compat.jaxprs import Graph, axes_named_by, inner_jaxprs, is_variable
+from hitorch._compat.xla import program_identity
 from hitorch._device.executables import BoundedCache
 from hitorch._ops.scope import lowering_scope
 
@@ -31,11 +31,10 @@ def run_compiled(fn: Callable[..., Any], *arrays: Any) -> Any:
     options = {"xla_allow_excess_precision": False}
     jitted = jax.jit(lambda *flat: fn(*flat), keep_unused=True, compiler_options=options)
     lowered = jitted.lower(*arrays)
-    text = lowered.as_text()
-    if "callback" in text:  # which Python function is called is not in the text
+    if (identity := program_identity(lowered)) is None:
         return jitted(*arrays)
     placed = [(each.sharding, each.committed) for each in arrays if isinstance(each, jax.Array)]
-    key = hashlib.sha256(text.encode()).digest(), lowered.out_tree, *placed
+    key = identity, *placed
     return (_PROGRAMS.get(key) or _PROGRAMS.add(key, lowered.compile()))(*arrays)
 
 
