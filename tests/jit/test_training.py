@@ -1,10 +1,12 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from jit_support import assert_compiles_like_cpu
-from support import rand
+from support import count_compilations, rand
 from torch import nn, optim
 
 import hitorch
@@ -122,6 +124,73 @@ def test_scheduler_that_changes_lr_and_betas(inside):
         optim.AdamW, 50, lambda opt: optim.lr_scheduler.OneCycleLR(opt, 0.02, 60), inside
     )
     assert assert_compiles_like_cpu(program).cache_info() == (2, 48)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "SGD"])
+def test_a_fused_optimizer_follows_a_scheduler_without_compiling_again(name):
+    def make(params):
+        return getattr(optim, name)(params, fused=True, **OPTIMIZERS[name])
+
+    def schedule(opt):
+        return optim.lr_scheduler.OneCycleLR(opt, 0.02, 10, cycle_momentum=name != "Adagrad")
+
+    assert assert_compiles_like_cpu(train(make, 8, schedule)).cache_info() == (2, 6)
+
+
+def stepping(device, jit, kind=optim.AdamW, **options):
+    net = Net().double().to(device)
+    opt = kind(net.parameters(), lr=0.01, **options)
+
+    @jit
+    def step(ids, labels):
+        opt.zero_grad()
+        F.cross_entropy(net(ids), labels).backward()
+        opt.step()
+
+    return step, net, opt
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(optim.AdamW, {}), (optim.AdamW, {"fused": True}), (optim.SGD, {})]
+)
+def test_later_steps_run_the_executable_of_the_first(kind, options):
+    step, _, opt = stepping("jax", hitorch.jit, kind, **options)
+    batches = [batch(n, "jax") for n in range(3)]
+    step.lower(*batches[0]).compile()
+    assert not opt.state
+    with count_compilations() as compilations:
+        for each in batches:
+            step(*each)
+    assert not compilations
+
+
+def test_an_optimizer_that_starts_again_starts_from_zeros():
+    def program(device, jit):
+        step, net, opt = stepping(device, jit)
+        ids, labels = batch(0, device)
+        with pytest.raises(IndexError):
+            step(ids + 7, labels)
+        assert not opt.state
+        states = []
+        for n in range(7):
+            step(*batch(n, device))
+            if n in (0, 1, 3, 4):
+                states.append(copy.copy(opt.state[net.mix.weight]))
+                opt.zero_grad()
+                opt.state.clear()
+        return states, net.state_dict(), opt.state_dict()
+
+    assert assert_compiles_like_cpu(program).cache_info().compiles == 3
+
+
+def test_replaced_optimizer_state_is_released():
+    step, net, opt = stepping("jax", hitorch.jit)
+    step(*batch(0, "jax"))
+    moment = weakref.ref(opt.state[net.mix.weight]["exp_avg"])
+    opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+    step(*batch(1, "jax"))
+    gc.collect()
+    assert moment() is None
 
 
 def test_optimizer_step_after_scheduler_step_is_refused():

@@ -15,12 +15,15 @@ from hitorch._boundary.floats import TracedFloat, without_branching
 from hitorch._boundary.trace import FunctionTrace
 from hitorch._compat.torch_dispatch import OpOverload, unobserved
 from hitorch._compat.torch_tracing import DispatchMode, answering_is_compiling
+from hitorch._device.dispatch import lowered
 from hitorch._device.inference import leaves
 from hitorch._device.tensors import buffer_of, on_device
 from hitorch._device.tracing import ACTIVE, is_framework_file, user_line
 from hitorch._errors import TraceError
 
 _READ_MEMORY = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
+_ZEROS = (torch.ops.aten.zeros.default, torch.ops.aten.zeros_like.default)
 
 
 def _unreachable(what: str) -> TraceError:
@@ -54,7 +57,12 @@ class _Operators(DispatchMode):
             )
             if on_cpu and op.namespace != "profiler":
                 return trace.host.run(op, args, kwargs)
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if op in _ZEROS and not torch.is_grad_enabled():
+            with unobserved():
+                if on_device(result):
+                    trace.hoist_zeros(buffer_of(result))
+        return result
 
     def _check_parameter(self, tensor: torch.Tensor) -> None:
         if tensor.is_cpu:
@@ -79,10 +87,12 @@ class _Functions(TorchFunctionMode):
         self, fn: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        trace = self._trace
+        trace, name = self._trace, getattr(fn, "__name__", "")
         if fn is torch.Tensor.item and trace.optimizer_depth:
             tensor = args[0]
-            is_constant = tensor.is_cpu and trace.host.is_constant(tensor)
+            # A new step count is a constant, but the program is to serve the later steps too.
+            is_new_state = trace.in_first_step and trace.has_hoisted
+            is_constant = tensor.is_cpu and trace.host.is_constant(tensor) and not is_new_state
             if tensor.is_floating_point() and tensor.numel() == 1 and not is_constant:
                 return trace.traced_item(tensor)
         elif fn in _READ_MEMORY and args[0].is_cpu:
@@ -92,11 +102,21 @@ class _Functions(TorchFunctionMode):
         elif fn in (torch.tensor, torch.as_tensor) and args and type(args[0]) is TracedFloat:
             options = {"dtype": kwargs.get("dtype"), "device": kwargs.get("device")}
             return torch.ops.aten.scalar_tensor(args[0], **options)
-        elif getattr(fn, "__name__", "").startswith("_foreach_") and any(
+        elif name.startswith("_foreach_") and any(
             type(each) is TracedFloat for each in leaves([args, *kwargs.values()])
         ):
-            return _for_each(fn.__name__.removeprefix("_foreach_"), args, kwargs)
+            return _for_each(name.removeprefix("_foreach_"), args, kwargs)
+        elif name in _FUSED_STEPS and trace.optimizer_depth and all(map(on_device, args[0])):
+            return _fused_step(name, args, kwargs)
         return fn(*args, **kwargs)
+
+
+def _fused_step(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """The dispatcher would fix the hyperparameters, which these schemas declare as floats."""
+    packet = getattr(torch.ops.aten, name)
+    op = packet.tensor_lr if torch.is_tensor(kwargs["lr"]) else packet.default
+    with unobserved():
+        lowered(op)(*map(list, args), **kwargs)
 
 
 _SCALAR_FORMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
@@ -138,10 +158,12 @@ def _watching_optimizers(trace: FunctionTrace) -> Iterator[None]:
             if id(optimizer) not in known:
                 raise _unreachable("an optimizer")
             trace.optimizer_depth += 1
+            trace.in_first_step = not any(optimizer.state.values())
 
     def leave(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if ACTIVE.trace is trace:
             trace.optimizer_depth -= 1
+            trace.in_first_step = False
 
     with register_optimizer_step_pre_hook(enter), register_optimizer_step_post_hook(leave):
         for namespace in shadowed:

@@ -74,6 +74,8 @@ class Program:
         self.effects, self.host = effects, host
         # Why the program is right for the state it was recorded on and no other, if that is so.
         self.single_use: str | None = None
+        # Whether its inputs include an optimizer's initial state, which one run uses up.
+        self.holds_zeros = False
         self._graph = graph
         atoms = iter(graph.outputs)
         self._new = [next(atoms) for _ in (*effects.new_layouts, *effects.strays)]
@@ -114,10 +116,12 @@ class Program:
         failed = self._failed if check else []
         groups = self._new, self._written, failed, self._residuals
         run = self._graph.function(self._variables, [atom for each in groups for atom in each])
+        # The function may outlive this program, and must not keep its tensors alive.
+        has_floats, others = bool(self._float_slots), len(self._other_inputs)
 
         def pure(written: Sequence[Any], read: Sequence[Any], host: Sequence[Any]) -> Outputs:
-            floats = list(host[-1]) if self._float_slots else []
-            values = iter(run(*written, *read, *host[: len(self._other_inputs)], *floats))
+            floats = list(host[-1]) if has_floats else []
+            values = iter(run(*written, *read, *host[:others], *floats))
             new, updated, failure, residuals = (
                 [_as_declared(next(values), atom) for atom in each] for each in groups
             )

@@ -194,11 +194,15 @@ def _refuse_unusual_tensors(state: CallState) -> None:
 
 
 def record(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], state: CallState
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    state: CallState,
+    may_hoist: bool,
 ) -> Program:
     """Trace `fn`. Whether that succeeds or not, the state is afterwards as it was."""
     _refuse_unusual_tensors(state)
-    trace = FunctionTrace(state)
+    trace = FunctionTrace(state, may_hoist)
     untracked = _untracked_state(state)
     noted: list[Effects] = []
     new_placements: list[Any] = []
@@ -227,6 +231,7 @@ def record(
         for buffer in trace.made:
             buffer.trace, buffer.traced = ENDED, None
     program = Program(graph, trace.inputs, trace.host.program, noted[0])
+    program.holds_zeros = trace.has_hoisted
     hidden = [each.detail for each in trace.inputs if each.source is Source.HIDDEN]
     program.placements = RecordedPlacements(state, hidden, new_placements, graph.equations)
     if program.effects.strays:

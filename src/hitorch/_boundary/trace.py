@@ -51,7 +51,7 @@ def scalar_struct(dtype: Any) -> jax.ShapeDtypeStruct:
 
 
 class FunctionTrace(DrawingTrace):
-    def __init__(self, state: CallState) -> None:
+    def __init__(self, state: CallState, may_hoist: bool) -> None:
         super().__init__()
         self.state = state
         self.host = HostRecorder(state)
@@ -62,6 +62,8 @@ class FunctionTrace(DrawingTrace):
         self.input_of: dict[Buffer, int] = {}
         self.written: dict[Buffer, None] = {}
         self.optimizer_depth = 0
+        self.may_hoist, self.has_hoisted = may_hoist, False
+        self.in_first_step = False  # of an optimizer, which has no state yet
         self._scalars: dict[Any, jax.Array] = {}
         self._latest_gradient: jax.Array | None = None
         self._recomputed: dict[int, tuple[Any, Any]] = {}
@@ -83,6 +85,16 @@ class FunctionTrace(DrawingTrace):
             elif buffer.traced.size and is_inexact(buffer.traced.dtype):
                 self._latest_gradient = buffer.traced
                 self._recomputed.clear()
+
+    def hoist_zeros(self, buffer: Buffer) -> None:
+        """Make the new state of an optimizer an input, as it will be in every later step.
+
+        The first step then needs no executable of its own. The zeros take no memory until it runs.
+        """
+        if self.may_hoist and self.in_first_step and buffer.trace is self and not in_backward():
+            self.made.discard(buffer)
+            buffer.assign(buffer.layout, None, buffer.placement)
+            self.has_hoisted = True
 
     def read(self, buffer: Buffer) -> jax.Array:
         value = super().read(buffer)

@@ -2,8 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,12 @@ from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.xla import fast_code_options, in_place_options, release_compiler_memory
+from hitorch._compat.xla import (
+    fast_code_options,
+    in_place_options,
+    program_identity,
+    release_compiler_memory,
+)
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.donation import arrays_of, store, take_for_donation
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
@@ -23,6 +28,26 @@ from hitorch._jit.arrangement import Arrangement
 from hitorch._jit.options import Options
 from hitorch._jit.placement import argument_storages
 from hitorch._ops.scope import lowering_scope
+
+
+class Spare(NamedTuple):
+    """What an equal program can take over from an earlier one. It holds no tensors."""
+
+    jitted: Any
+    outline: Any  # cheaper to compare than the text, which also does not name the devices
+
+
+def _joining_consumed(
+    pure: Callable[..., Outputs], positions: Sequence[int], name: str
+) -> Callable[..., Outputs]:
+    def run(written: Any, consumed: Any, read: Any, host: Any) -> Outputs:
+        read = list(read)
+        for index, array in zip(positions, consumed, strict=True):
+            read[index] = array
+        return pure(written, read, host)
+
+    run.__name__ = name
+    return run
 
 
 class Executable:
@@ -52,25 +77,30 @@ class Executable:
         self._written_buffers = buffer_finder(program.written_inputs)
         self._read_buffers = buffer_finder(program.read_inputs)
         self._backwards: dict[tuple[bool, ...], Any] = {}
-        pure = program.pure(checks)
-
-        def run(written: Any, consumed: Any, read: Any, host: Any) -> Outputs:
-            read = list(read)
-            for index, array in zip(self._consumed, consumed, strict=True):
-                read[index] = array
-            return pure(written, read, host)
-
-        run.__name__ = name
         self.arrangement = Arrangement(program, state, args, options, name)
         self._compiler_options = fast_code_options() | options.compiler_options
+        self.function = _joining_consumed(program.pure(checks), self._consumed, name)
         self.jitted = jax.jit(
-            run,
+            self.function,
             donate_argnums=(0, 1),
             keep_unused=True,
             out_shardings=self.arrangement.out_shardings,
             compiler_options=(in_place_options() if written else {}) | self._compiler_options,
         )
         self._call = self.arrangement.around(self.jitted)
+
+    def take_over(self, earlier: Spare | None, state: CallState) -> Spare:
+        """Use what XLA compiled for `earlier`, if the two differ only in what Python does."""
+        arguments = self.abstract_arguments(state)
+        shapes = jax.tree.map(lambda each: (each.shape, each.dtype), arguments)
+        outline = shapes, self.arrangement.out_shardings
+        if earlier is not None and earlier.outline == outline:
+            with jax.enable_x64(True), outside_jax_traces():
+                ours = program_identity(self.jitted.lower(*arguments))
+                if ours is not None and ours == program_identity(earlier.jitted.lower(*arguments)):
+                    self.jitted = earlier.jitted
+                    self._call = self.arrangement.around(self.jitted)
+        return Spare(self.jitted, outline)
 
     def abstract_arguments(self, state: CallState) -> tuple[Any, ...]:
         """What `jitted` would be called with, as shapes and shardings."""

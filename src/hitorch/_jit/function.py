@@ -28,7 +28,7 @@ from hitorch._device.ordinals import CURRENT
 from hitorch._device.tracing import ACTIVE
 from hitorch._errors import TraceError
 from hitorch._jit import explain
-from hitorch._jit.executable import Executable
+from hitorch._jit.executable import Executable, Spare
 from hitorch._jit.options import Options, Parameters, objects_among, static_key
 from hitorch._jit.placement import abstract_result, meta_results
 from hitorch._jit.repeat import Repeat
@@ -68,16 +68,17 @@ class _Found(NamedTuple):
     state: CallState
     host_values: list[Any]
     put_back: Callable[[], None]  # undoes the draws that the host program made
+    branches: list[Executable]  # those that the cache has for this signature
 
 
 def _first_that_applies(
-    branches: Sequence[Executable], state: CallState
+    branches: list[Executable], state: CallState
 ) -> tuple[_Found | None, str | None]:
     """What to run, or else why the last branch would not do."""
     reason = None
     for executable in branches:
         try:
-            return _Found(executable, state, *executable.program.run_host(state)), None
+            return _Found(executable, state, *executable.program.run_host(state), branches), None
         except GuardFailed as failure:
             reason = str(failure)
     return None, reason
@@ -110,6 +111,8 @@ class JitFunction(Forwarding):
         self._account: dict[str, list[str]] | None = None
         self._explanation = "it has not been called yet"
         self._single_use: str | None = None
+        self._spare: Spare | None = None
+        self._may_hoist = True
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
@@ -144,7 +147,11 @@ class JitFunction(Forwarding):
             return self._run(found)
 
     def _run(self, found: _Found) -> Any:
-        executable, state, host_values, put_back = found
+        executable, state, host_values, put_back, branches = found
+        if executable.program.holds_zeros:
+            # If the function meets a fresh optimizer again, it gets a program that can be kept.
+            self._may_hoist = False
+            branches[:] = [each for each in branches if each is not executable]
         self._hits += executable.has_run
         try:
             return executable(state, host_values)
@@ -163,14 +170,14 @@ class JitFunction(Forwarding):
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The result with meta tensors for its new tensors. Runs and changes nothing."""
         with _CALL_LOCK:
-            executable, state, _, put_back = self._find(args, kwargs)
+            executable, state, _, put_back, _ = self._find(args, kwargs)
             put_back()
             return abstract_result(executable.program, state, meta_results(executable.program))
 
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """The program that these arguments would run. Runs and changes nothing."""
         with _CALL_LOCK:
-            executable, state, _, put_back = self._find(args, kwargs)
+            executable, state, _, put_back, _ = self._find(args, kwargs)
             put_back()
             return Lowered(self, executable, state, (args, kwargs))
 
@@ -208,15 +215,16 @@ class JitFunction(Forwarding):
             return found
 
         reason = reason or self._single_use
-        program = record(self.__wrapped__, args, kwargs, state)
+        program = record(self.__wrapped__, args, kwargs, state, self._may_hoist)
         executable = Executable(program, state, args, self._options, self._name)
+        self._spare = executable.take_over(self._spare, state)
         if not program.single_use:
-            self._cache.add(key, [executable, *branches][:_MOST_BRANCHES])
+            branches = self._cache.add(key, [executable, *branches][:_MOST_BRANCHES])
         self._single_use = program.single_use
         self._compiles += 1
         self._note_compilation(explain.account(state, settings), reason)
         try:
-            return _Found(executable, state, *executable.program.run_host(state))
+            return _Found(executable, state, *executable.program.run_host(state), branches)
         except GuardFailed as failure:
             raise TraceError(
                 f"{self._name} computes other values on the CPU each time it runs, and they decide "

@@ -28,16 +28,16 @@ class Lowered:
             buffers_of(inputs, state) for inputs in (program.written_inputs, program.read_inputs)
         ]
         with jax.enable_x64(True), outside_jax_traces():
-            self._jitted: Any = executable.jitted
+            self._pure = executable.function
             self._arguments = executable.abstract_arguments(state)
-            self._traced = self._jitted.trace(*self._arguments)
+            self._traced = executable.jitted.trace(*self._arguments)
             self._lowered = self._traced.lower()
 
     @property
     def jaxpr(self) -> Any:
         """The traced program, with one equation for each primitive of `hitorch.extend`."""
         with jax.enable_x64(True), outside_jax_traces(), keeping_high_level():
-            return jax.make_jaxpr(lambda *args: self._jitted.__wrapped__(*args))(*self._arguments)
+            return jax.make_jaxpr(lambda *args: self._pure(*args))(*self._arguments)
 
     @property
     def lojax(self) -> Any:
