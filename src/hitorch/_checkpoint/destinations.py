@@ -11,6 +11,7 @@ from jax.experimental.layout import Format
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from hitorch._checkpoint.values import TORCH_DTYPES
+from hitorch._compat.jax_runtime import SingleDeviceSharding
 from hitorch._compat.jax_weak_types import weakly_typed
 from hitorch._device import host
 from hitorch._device.layout import contiguous_strides, layout_for
@@ -42,7 +43,7 @@ def _at_sharding(sharding: Any, layout: Any = None) -> Destination:
     if sharding is None:
         return Destination(0, None, layout)
     local = jax.local_devices()
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding) and sharding.is_fully_addressable:
+    if isinstance(sharding, SingleDeviceSharding) and sharding.is_fully_addressable:
         return Destination(local.index(*sharding.device_set), None, layout)
     raise ValueError(f"{sharding} is neither on a mesh of devices nor on one local device")
 
@@ -78,7 +79,7 @@ def destination_like(like: Any, is_tensor: bool) -> Destination | None:
         found = None if like.is_meta else _like_tensor(like)
         return found if is_tensor or (found and found.device is not None) else None
     if isinstance(like, jax.Device):
-        like = jax.sharding.SingleDeviceSharding(like)
+        like = SingleDeviceSharding(like)
     if isinstance(like, Sharding):
         return _at_sharding(like)
     if isinstance(like, jax.Array):

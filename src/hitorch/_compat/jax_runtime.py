@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import config, core, mesh, xla_bridge
+from jax._src import config, core, mesh, sharding_impls, xla_bridge
 
 from hitorch._compat.versions import release
 
@@ -15,6 +15,9 @@ _mesh_state: Any = mesh if hasattr(mesh, "device_context") else config
 # Asking any public question about devices would start the backend, after which
 # `jax.distributed.initialize` fails and forking is unsafe.
 backend_is_initialized = xla_bridge.backends_are_initialized
+
+# JAX 0.12 warns of the public name, and earlier releases have no other test for such a sharding.
+SingleDeviceSharding = sharding_impls.SingleDeviceSharding
 
 
 def outside_jax_traces() -> contextlib.AbstractContextManager[None]:

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from jax.sharding import SingleDeviceSharding
 
-from hitorch._compat.jax_runtime import outside_jax_traces, uncommitted
+from hitorch._compat.jax_runtime import SingleDeviceSharding, outside_jax_traces, uncommitted
 from hitorch._device.meshes import to_host
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from jax.sharding import SingleDeviceSharding
 
+from hitorch._compat.jax_runtime import SingleDeviceSharding
 from hitorch._compat.torch_backend import storage_at, tensor_on
 from hitorch._device import host
 from hitorch._device.buffer import WRITE_LOCK, Buffer

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import torch
 from jax.experimental.layout import Format
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Program
 from hitorch._boundary.recipes import Frame, NewTensor
 from hitorch._boundary.slots import sequence_of
 from hitorch._boundary.snapshot import Snapshot
-from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._compat.jax_runtime import SingleDeviceSharding, outside_jax_traces
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.meshes import Placement, placement_for, resharded
 from hitorch._device.ordinals import torch_device
