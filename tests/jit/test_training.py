@@ -137,6 +137,16 @@ def test_a_fused_optimizer_follows_a_scheduler_without_compiling_again(name):
     assert assert_compiles_like_cpu(train(make, 8, schedule)).cache_info() == (2, 6)
 
 
+@pytest.mark.parametrize(("name", "place"), [("AdamW", "cpu"), ("SGD", "cpu"), ("SGD", "beside")])
+def test_a_learning_rate_that_is_a_tensor(name, place):
+    def make(params):
+        params = list(params)
+        lr = torch.tensor(0.01).to(params[0].device if place == "beside" else "cpu", torch.float64)
+        return getattr(optim, name)(params, lr=lr)
+
+    assert assert_compiles_like_cpu(train(make, 6, decay)).cache_info() == (2, 4)
+
+
 def stepping(device, jit, kind=optim.AdamW, **options):
     net = Net().double().to(device)
     opt = kind(net.parameters(), lr=0.01, **options)

@@ -1,7 +1,7 @@
 """Watching a traced function for what the device's kernels never see."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,17 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from hitorch._boundary.floats import TracedFloat, without_branching
+from hitorch._boundary.float_calls import call_keeping_floats
+from hitorch._boundary.floats import without_branching
 from hitorch._boundary.trace import FunctionTrace
 from hitorch._compat.torch_dispatch import OpOverload, unobserved
 from hitorch._compat.torch_tracing import DispatchMode, answering_is_compiling
-from hitorch._device.dispatch import lowered
 from hitorch._device.inference import leaves
 from hitorch._device.tensors import buffer_of, on_device
 from hitorch._device.tracing import ACTIVE, is_framework_file, user_line
 from hitorch._errors import TraceError
 
 _READ_MEMORY = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
-_FUSED_STEPS = ("_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
 _ZEROS = (torch.ops.aten.zeros.default, torch.ops.aten.zeros_like.default)
 
 
@@ -87,58 +86,11 @@ class _Functions(TorchFunctionMode):
         self, fn: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        trace, name = self._trace, getattr(fn, "__name__", "")
-        if fn is torch.Tensor.item and trace.optimizer_depth:
-            tensor = args[0]
-            # A new step count is a constant, but the program is to serve the later steps too.
-            is_new_state = trace.in_first_step and trace.has_hoisted
-            is_constant = tensor.is_cpu and trace.host.is_constant(tensor) and not is_new_state
-            if tensor.is_floating_point() and tensor.numel() == 1 and not is_constant:
-                return trace.traced_item(tensor)
-        elif fn in _READ_MEMORY and args[0].is_cpu:
+        if fn in _READ_MEMORY and args[0].is_cpu:
             with unobserved():
-                trace.host.fix(args[0])
+                self._trace.host.fix(args[0])
                 return fn(*args, **kwargs)
-        elif fn in (torch.tensor, torch.as_tensor) and args and type(args[0]) is TracedFloat:
-            options = {"dtype": kwargs.get("dtype"), "device": kwargs.get("device")}
-            return torch.ops.aten.scalar_tensor(args[0], **options)
-        elif name.startswith("_foreach_") and any(
-            type(each) is TracedFloat for each in leaves([args, *kwargs.values()])
-        ):
-            return _for_each(name.removeprefix("_foreach_"), args, kwargs)
-        elif name in _FUSED_STEPS and trace.optimizer_depth and all(map(on_device, args[0])):
-            return _fused_step(name, args, kwargs)
-        return fn(*args, **kwargs)
-
-
-def _fused_step(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """The dispatcher would fix the hyperparameters, which these schemas declare as floats."""
-    packet = getattr(torch.ops.aten, name)
-    op = packet.tensor_lr if torch.is_tensor(kwargs["lr"]) else packet.default
-    with unobserved():
-        lowered(op)(*map(list, args), **kwargs)
-
-
-_SCALAR_FORMS = {"maximum": "clamp_min", "minimum": "clamp_max"}
-
-
-def _for_each(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """torch's own loop turns each scalar into a tensor in C++, which needs its value."""
-    stem = name.removesuffix("_")
-    method = _SCALAR_FORMS.get(stem, stem) + name[len(stem) :]
-    count = next(len(each) for each in args if isinstance(each, list | tuple))
-    if stem in ("addcmul", "addcdiv"):
-        factor = args[3] if len(args) > 3 else next(iter(kwargs.values()))
-        args, kwargs = args[:3], {"value": factor}
-
-    def nth(value: Any, index: int) -> Any:
-        return value[index] if isinstance(value, list | tuple) else value
-
-    fn = getattr(torch.Tensor if name.endswith("_") else torch, method)
-    return [
-        fn(*(nth(each, n) for each in args), **{k: nth(v, n) for k, v in kwargs.items()})
-        for n in range(count)
-    ]
+        return call_keeping_floats(self._trace, fn, args, kwargs)
 
 
 @contextlib.contextmanager

@@ -323,7 +323,7 @@ class Snapshot:
         parts: list[str] = []
         while position >= 0:
             position, style, key, _ = self.entries[position]
-            parts.append(style.format(key))
+            parts.append("[...]" if key is ... else style.format(key))
         return render_path(reversed(parts))
 
 
