@@ -190,3 +190,22 @@ def test_an_unused_result_passes_no_nan_through_a_product_with_few_rows():
         return x.grad
 
     assert_compiles_like_cpu(program)
+
+
+def test_saved_tensor_hooks_get_the_residuals():
+    packed = []
+
+    def pack(tensor):
+        packed.append(tensor.numel())
+        return tensor.to("cpu", copy=True)
+
+    def program(device, jit):
+        x = rand(3, 4).to(device).requires_grad_()
+        fn = jit(lambda x: (x.exp() * 2).sin())
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor.to(device)):
+            packed.clear()
+            y = fn(x)
+        y.sum().backward()
+        return x.grad, max(packed)
+
+    assert_compiles_like_cpu(program)

@@ -94,6 +94,12 @@ def hidden_from_dynamo(fn: _Function) -> _Function:
     return fn
 
 
+def ending_dynamo_graph(fn: _Function) -> _Function:
+    """`hidden_from_dynamo`, for a function that Dynamo would else inline into its caller."""
+    vars(fn).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="hitorch runs it itself")
+    return hidden_from_dynamo(fn)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the torch calls that hitorch makes for itself from modes, autocast and autograd."""

@@ -32,12 +32,20 @@ def global_hook_tables() -> list[dict[Any, Any]]:
 
 
 def under_torch_transform() -> bool:
-    """Whether torch.func, forward-mode AD or a dispatch mode needs to see each operator."""
+    """Whether torch.func, forward-mode AD, a tracer or a dispatch mode must see each operator."""
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
     )
+
+
+def under_torch_tracer() -> bool:
+    """Whether torch.export, make_fx or torch.jit.trace is recording operators."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE))
+    return torch._C._is_tracing() or any(each is not None for each in modes)
 
 
 def default_device_override() -> Any:
@@ -67,9 +75,13 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
     """Those of the caller, such as checkpointing's, are for the compiled call as a whole."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not has_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 

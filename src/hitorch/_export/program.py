@@ -10,6 +10,7 @@ import torch
 
 from hitorch._boundary.nested.jax_node import array_of
 from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.random import key_from_word, next_word
 from hitorch._device.tensors import buffer_of, on_device, tensor_from_array
 from hitorch._device.tracing import ACTIVE, tracing
@@ -69,6 +70,7 @@ class StableHLOProgram:
     def __repr__(self) -> str:
         return f"StableHLOProgram({self._expected()}, platforms={self.platforms})"
 
+    @opaque_to_torch("A StableHLOProgram")
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self.signature
         values = structure.flatten_call(

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import torch
 
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
 from hitorch._extend.differentiation import PrimitiveNode
@@ -42,6 +44,7 @@ class HiPrim:
     # The positions of the arguments that `expand` changes in place.
     writes: Sequence[int] = ()
 
+    @ending_dynamo_graph
     def __init__(self) -> None:
         name = type(self).__name__
         for attribute in ("in_avals", "out_aval", "params"):
@@ -75,6 +78,7 @@ class HiPrim:
             )
         return structure
 
+    @opaque_to_torch("A hitorch.extend primitive")
     def __call__(self, *args: Any) -> Any:
         name = type(self).__name__
         if "_arguments" not in vars(self):

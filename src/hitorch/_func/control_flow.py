@@ -14,6 +14,7 @@ from jax import lax
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call, read_log
 from hitorch._boundary.nested.jax_node import device_of
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.random import key_from_word
 from hitorch._func.mapping import gradient_flags, leading_specs, sliced, stacked
 from hitorch._values.structure import Structure, flatten, joined, parts_of
@@ -76,6 +77,7 @@ def scan(
     return scan_as("scan", f, init, xs, length, reverse, unroll)
 
 
+@opaque_to_torch("hitorch.func.scan")
 def scan_as(
     name: str, f: Any, init: Any, xs: Any, length: int | None, reverse: bool, unroll: int | bool
 ) -> tuple[Any, Any]:
@@ -137,6 +139,7 @@ def _require_predicate(what: str, structure: Structure) -> None:
         raise TypeError(f"{what} must be one truth value, not {structure}. Reduce it with .any().")
 
 
+@opaque_to_torch("hitorch.func.while_loop")
 def while_loop(
     cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any
 ) -> Any:
@@ -189,6 +192,7 @@ def while_loop(
     return carry.build(call.run(build))
 
 
+@opaque_to_torch("hitorch.func.fori_loop")
 def fori_loop(
     lower: Any,
     upper: Any,
@@ -218,6 +222,7 @@ def fori_loop(
     )[1]
 
 
+@opaque_to_torch("hitorch.func.cond")
 def cond(
     pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
 ) -> Any:

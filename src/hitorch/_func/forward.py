@@ -11,6 +11,7 @@ import torch
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.jax_node import device_of, of_some
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._func.reverse import split_aux
 from hitorch._values.structure import Structure, flatten, parts_of
 from hitorch._values.tangent_values import tangent_tensors, tangent_value
@@ -87,6 +88,7 @@ class _Linearized:
         )
 
 
+@opaque_to_torch("hitorch.func.jvp")
 def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -99,6 +101,7 @@ def jvp(
     return (linear.result, tangent, linear.aux) if has_aux else (linear.result, tangent)
 
 
+@opaque_to_torch("hitorch.func.linearize")
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `(result, f_jvp)`, or with `has_aux` `(result, f_jvp, aux)`."""
     linear = _Linearized("linearize", fun, primals, has_aux)

@@ -13,6 +13,7 @@ from hitorch._boundary.nested.body import Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.captures import active_region
 from hitorch._boundary.nested.jax_node import JaxFunction
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._values.structure import flatten, joined
 
 # The name of what a primitive's own `remat` rule keeps, whatever the policy.
@@ -68,6 +69,7 @@ def remat(
     def decide(*args: Any, **params: Any) -> Any:
         return is_always_saved(*args, **params) or (policy is not None and policy(*args, **params))
 
+    @opaque_to_torch("hitorch.func.remat")
     @functools.wraps(fun, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         terms = Terms("hitorch.func.remat", repeats=False, numbers=False)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._device.meshes import axes_in, placement_for
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._func.mapping import gradient_flags
 from hitorch._ops.scope import user_settings, with_auto_axes
 from hitorch._values.structure import Structure, flatten, tensor_types
@@ -99,6 +100,7 @@ def shard_map(
     if f is None:
         return functools.partial(shard_map, out_specs=out_specs, in_specs=in_specs, **options)
 
+    @opaque_to_torch("hitorch.func.shard_map")
     @functools.wraps(f, updated=())
     def sharded(*args: Any) -> Any:
         return _run(f, args, in_specs, out_specs, **options)

@@ -11,6 +11,7 @@ import numpy as np
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.jax_node import device_of
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._func.mapping import gradient_flags, is_axis, sliced, stacked
 from hitorch._values.structure import Structure, flatten
 
@@ -25,6 +26,7 @@ def vmap(
 ) -> Callable[..., Any]:
     """Map `fun` over an axis of its arguments. Keyword arguments are mapped along axis 0."""
 
+    @opaque_to_torch("hitorch.func.vmap")
     @functools.wraps(fun, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         tensors, whole = flatten((args, kwargs))

@@ -12,6 +12,7 @@ import torch
 from hitorch._boundary.nested.jax_node import has_torch_dtype
 from hitorch._boundary.nested.surroundings import enclosing_call
 from hitorch._compat.jax_runtime import under_jax_trace
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._dtypes import jax_dtype, torch_dtype
 from hitorch._interop.arrays import (
     array_to_tensor,
@@ -107,6 +108,7 @@ def _static_from_jax(leaf: Any) -> Any:
     return _function_from_jax(leaf) if is_function and _package_of(leaf) != "torch" else leaf
 
 
+@opaque_to_torch("hitorch.to_jax")
 def _to_jax(nest: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -120,6 +122,7 @@ def _to_jax(nest: Any) -> Any:
     return converted
 
 
+@opaque_to_torch("hitorch.from_jax")
 def _from_jax(nest: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if (ty := type_of_jax_value(leaf)) is not None:

@@ -16,6 +16,7 @@ from hitorch._boundary.nested.jax_node import JaxFunction, has_torch_dtype
 from hitorch._boundary.nested.surroundings import Surroundings, surrounded_by
 from hitorch._compat.jax_runtime import under_jax_trace
 from hitorch._device.meshes import into_storage, out_of_storage
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.placements import placement_of
 from hitorch._device.tensors import on_device
 from hitorch._device.tracing import ACTIVE
@@ -89,6 +90,7 @@ def narrowed_all(
     return found, structure.with_types(types)
 
 
+@opaque_to_torch("hitorch.from_jax")
 def call_jax(
     fn: Callable[..., Any], args: Any, kwargs: Any, static_in: Any, static_out: Any
 ) -> Any:

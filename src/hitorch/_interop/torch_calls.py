@@ -14,6 +14,7 @@ from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.sealing import run_compiled
 from hitorch._compat.jax_primitives import report_failure
 from hitorch._compat.jax_runtime import typed_manual_axes, under_jax_trace, varying_axes
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._errors import TraceError
 from hitorch._interop.jax_calls import build_arrays, flatten_arrays, narrowed_all
 from hitorch._ops.checks import Failure
@@ -41,6 +42,7 @@ def widened(nest: Any) -> Any:
     return map_nest(widen, nest)
 
 
+@opaque_to_torch("hitorch.to_jax")
 def call_torch(
     options: Options,
     fn: Callable[..., Any],

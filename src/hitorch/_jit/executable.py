@@ -9,10 +9,12 @@ import jax
 import numpy as np
 import torch
 
+from hitorch._boundary.nested.jax_node import array_of, operand_for
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
+from hitorch._compat.torch_tracing import has_saved_tensor_hooks
 from hitorch._compat.xla import (
     fast_code_options,
     in_place_options,
@@ -196,10 +198,7 @@ class _CompiledFunction(torch.autograd.Function):
         ctx.executable, saved, results = call
         ctx.set_materialize_grads(False)
         ctx.devices = [each.device.index for each in inputs]
-        # The residuals hang on a saved tensor, so that autograd frees them when it frees that.
-        carrier = torch.empty(0, device="cpu")
-        carrier.untyped_storage().residuals = saved  # type: ignore[attr-defined]
-        ctx.save_for_backward(carrier)
+        _save(ctx, saved)
         # A write to one alias would not enter the other's history. Autograd refuses it for a view.
         return tuple(each.view_as(each) if is_alias else each for each, is_alias in results)
 
@@ -212,6 +211,24 @@ class _CompiledFunction(torch.autograd.Function):
                 "The gradient of a compiled function cannot be differentiated again from outside "
                 "(create_graph=True). Take both derivatives inside the compiled function."
             )
-        (carrier,) = ctx.saved_tensors
-        saved = carrier.untyped_storage().residuals
-        return None, *ctx.executable.backward(saved, cotangents, ctx.devices)
+        return None, *ctx.executable.backward(_saved(ctx), cotangents, ctx.devices)
+
+
+def _save(ctx: Any, arrays: list[Any]) -> None:
+    """Autograd frees what it has saved, and hooks may offload or recompute it."""
+    if has_saved_tensor_hooks():
+        operands = list(map(operand_for, arrays))
+        ctx.held = [None if torch.is_tensor(each) else each for each in operands]
+        ctx.save_for_backward(*filter(torch.is_tensor, operands))
+    else:
+        # One tensor that they all hang on is much cheaper than one for each.
+        ctx.held, carrier = None, torch.empty(0, device="cpu")
+        carrier.untyped_storage().residuals = arrays  # type: ignore[attr-defined]
+        ctx.save_for_backward(carrier)
+
+
+def _saved(ctx: Any) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    if ctx.held is None:
+        return next(tensors).untyped_storage().residuals
+    return [array_of(next(tensors) if each is None else each) for each in ctx.held]

@@ -20,6 +20,7 @@ from hitorch._device.meshes import (
     placement_on,
     to_host,
 )
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.placements import placement_of
 from hitorch._device.resharding import has_no_values_yet, reshard
 from hitorch._device.tensors import on_device
@@ -103,6 +104,7 @@ def require_agreement(what: str, tensor: torch.Tensor, placement: Placement) -> 
         )
 
 
+@opaque_to_torch("hitorch.sharding.shard")
 def shard(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
     """A copy of `tensor`, from any device, that is split over `mesh` as `spec` says.
 

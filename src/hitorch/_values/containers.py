@@ -12,7 +12,15 @@ import torch
 from hitorch._compat.torch_autograd import torch_container
 from hitorch._values.types import is_registered
 
-_NEVER_OPENED = (torch.nn.Module, torch.Generator, type, types.ModuleType, types.FunctionType)
+_NEVER_OPENED = (
+    torch.nn.Module,
+    torch.Generator,
+    torch.SymInt,
+    torch.SymFloat,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+)
 
 
 class Same:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jax
 import torch
 
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._dtypes import jax_dtype
 
 _NUMBER_TYPES = (bool, int, float, complex)
@@ -214,6 +215,7 @@ def _dtype_of_number(value: Any) -> torch.dtype:
     return kinds.get(type(value)) or default.to_complex()
 
 
+@ending_dynamo_graph
 def typeof(value: Any) -> Any:
     """The type of a tensor, a number or a value of a registered class."""
     if isinstance(value, torch.Tensor):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hitorch.quant._primitives import Quantized, dequantize, matmul, quantize, require_format
-from hitorch.quant._types import Int4Tensor, Int8Tensor
+from hitorch.quant._types import Int4Tensor, Int8Tensor, encode
 
 
 class _ReadOnly(torch.Tensor):
@@ -31,6 +31,11 @@ class _ReadOnly(torch.Tensor):
         source = args[0].as_subclass(torch.Tensor) if isinstance(args[0], cls) else None
         is_view = source is not None and plain.untyped_storage() is source.untyped_storage()
         return result if is_view else plain
+
+
+def _torch_is_tracing() -> bool:
+    """To these tracers a primitive is a break in the graph, or has no gradient and fixed sizes."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
 
 
 class QuantizedLinear(nn.Linear):
@@ -58,12 +63,24 @@ class QuantizedLinear(nn.Linear):
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "weight" not in self._parameters:
+            if _torch_is_tracing():
+                return self.quantized_weight.decode()
             return dequantize(self.quantized_weight).as_subclass(_ReadOnly)
         return super().__getattr__(name)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        product = matmul(input, self.quantized_weight)
+        if _torch_is_tracing():
+            product = input @ self._rounded_weight().to(input.dtype).T
+        else:
+            product = matmul(input, self.quantized_weight)
         return product if self.bias is None else product + self.bias.to(product.dtype)
+
+    def _rounded_weight(self) -> torch.Tensor:
+        """Made with torch's operators alone, and with the same straight-through gradient."""
+        if "weight" not in self._parameters:
+            return self.quantized_weight.decode()
+        fixed = self.weight.detach()
+        return encode(fixed, self.kind, self.group_size).decode() + (self.weight - fixed)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.kind}"

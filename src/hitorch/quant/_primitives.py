@@ -16,7 +16,7 @@ from hitorch.extend import (
     typeof,
     vjp_from_jvp,
 )
-from hitorch.quant._types import Int4Tensor, Int8Tensor
+from hitorch.quant._types import Int4Tensor, Int8Tensor, encode
 
 Quantized = Int8Tensor | Int4Tensor
 
@@ -50,9 +50,7 @@ class Quantize(_StraightThrough):
         super().__init__()
 
     def expand(self, x: torch.Tensor) -> Quantized:
-        return (
-            Int8Tensor.encode(x) if self.kind == "int8" else Int4Tensor.encode(x, self.group_size)
-        )
+        return encode(x, self.kind, self.group_size)
 
 
 class Dequantize(_StraightThrough):

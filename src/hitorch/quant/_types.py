@@ -81,3 +81,7 @@ class Int4Tensor:
         codes = torch.cat([self.data & 15, self.data >> 4], -1).float()
         values = (codes - self.zero_point) * self.scale
         return values.flatten(-2)[..., : self.columns].to(self.dtype)
+
+
+def encode(x: torch.Tensor, kind: str, group_size: int) -> Int8Tensor | Int4Tensor:
+    return Int8Tensor.encode(x) if kind == "int8" else Int4Tensor.encode(x, group_size)

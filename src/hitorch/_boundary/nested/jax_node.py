@@ -68,7 +68,7 @@ def has_torch_dtype(array: Any) -> bool:
     return True
 
 
-def _operand_for(array: Any) -> Operand:
+def operand_for(array: Any) -> Operand:
     """A tensor if it can be one, since autograd frees, offloads and recomputes those."""
     is_plain = has_torch_dtype(array) and not jax.typeof(array).sharding.mesh.explicit_axes
     return tensor_from_array(array) if is_plain else hold(array)
@@ -193,8 +193,8 @@ class _JaxNode(torch.autograd.Function):
         results = tuple(tensor_from_array(each, device) for each in outputs)
         if active:
             # An input that needs no gradient is kept as it is now, and may be overwritten.
-            kept = [operands[n] if n in active else _operand_for(x) for n, x in enumerate(arrays)]
-            kept += map(_operand_for, residuals)
+            kept = [operands[n] if n in active else operand_for(x) for n, x in enumerate(arrays)]
+            kept += map(operand_for, residuals)
             ctx.count = len(arrays)
             ctx.held = [None if isinstance(each, torch.Tensor) else each for each in kept]
             ctx.save_for_backward(*(each for each in kept if isinstance(each, torch.Tensor)))
