@@ -1,4 +1,4 @@
-"""hitorch's own calls, inside a function that one of torch's tracers runs."""
+"""hitorch's own calls, inside a function that one of torch's tracers or transformations runs."""
 
 import functools
 
@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from sharding_support import make_mesh
 from support import assert_same, rand
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hitorch
@@ -47,11 +48,8 @@ def over_devices(x):
 
 
 # Each computes a sine.
-MADE_OF_OPERATORS = {
-    "jit": hitorch.jit(lambda x: x.sin()),
-    "grad": func.grad(lambda x: -x.cos().sum()),
-}
 OPAQUE = {
+    "grad": func.grad(lambda x: -x.cos().sum()),
     "primitive": lambda x: Sine(extend.typeof(x))(x),
     "from_jax": hitorch.from_jax(jnp.sin),
     "vmap": func.vmap(torch.sin),
@@ -65,7 +63,7 @@ OPAQUE = {
     "values": lambda x: hitorch.from_jax(jnp.sin(hitorch.to_jax(x))),
     "program": lambda x: exported_sine()(x / 2) - x / 2,
 }
-CALLS = MADE_OF_OPERATORS | OPAQUE
+CALLS = {"jit": hitorch.jit(lambda x: x.sin()), **OPAQUE}
 TRACERS = {
     "export": lambda module, x: torch.export.export(module, (x,)).module(),
     "make_fx": lambda module, x: make_fx(module)(x),
@@ -87,12 +85,9 @@ def test_torch_compile_runs_them(name):
     assert_computes_a_sine(compiled)
 
 
-@pytest.mark.parametrize(
-    ("name", "tracer"),
-    [*(("jit", each) for each in TRACERS), ("grad", "export"), ("grad", "make_fx")],
-)
-def test_operators_are_traced(name, tracer):
-    assert_computes_a_sine(TRACERS[tracer](Caller(CALLS[name]), rand(4, 2).to("jax")))
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_compiled_function_is_traced_through(tracer):
+    assert_computes_a_sine(TRACERS[tracer](Caller(CALLS["jit"]), rand(4, 2).to("jax")))
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
@@ -101,6 +96,21 @@ def test_the_rest_is_refused_and_not_taken_for_a_constant(name, tracer):
     exported_sine()
     with pytest.raises(hitorch.TraceError, match="extract_jax"):
         TRACERS[tracer](Caller(CALLS[name]), rand(4, 2).to("jax"))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_tangent_is_lost(name):
+    def tangent(fn, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(Caller(fn)(forward_ad.make_dual(x, x + 1))).tangent
+
+    exported_sine()
+    x = rand(4, 2)
+    if name in ("jit", "shard"):
+        assert_same(tangent(CALLS[name], x.to("jax")), tangent(torch.sin, x))
+    else:
+        with pytest.raises(hitorch.TraceError, match="forward-mode AD"):
+            tangent(CALLS[name], x.to("jax"))
 
 
 def quantized(kind, trainable=False):

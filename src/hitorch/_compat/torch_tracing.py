@@ -33,12 +33,13 @@ def global_hook_tables() -> list[dict[Any, Any]]:
 
 def under_torch_transform() -> bool:
     """Whether torch.func, forward-mode AD, a tracer or a dispatch mode must see each operator."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return under_torch_func() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def under_torch_func() -> bool:
+    """Whether tensors may be batched or carry tangents, by torch.func or forward-mode AD."""
+    level = torch.autograd.forward_ad._current_level
+    return level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def under_torch_tracer() -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from hitorch._boundary.nested.passes import differentiating, nodes_behind
-from hitorch._compat.torch_dispatch import ending_dynamo_graph
+from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.placements import placement_of
 from hitorch._func.pullback import Pullback
 from hitorch._func.unsaved import Unsaved
@@ -20,7 +20,7 @@ from hitorch._values.tangents import Alias, as_root
 from hitorch._values.types import is_inexact, typeof
 
 
-@ending_dynamo_graph
+@opaque_to_torch("hitorch.func.vjp")
 def vjp(
     fun: Callable[..., Any], *primals: Any, has_aux: bool = False, saveable_args: Any = True
 ) -> tuple[Any, ...]:
@@ -96,7 +96,7 @@ def value_and_grad(
     """A function that returns `fun`'s scalar result and its gradient by `argnums`."""
     numbers = [argnums] if isinstance(argnums, int) else list(map(operator.index, argnums))
 
-    @ending_dynamo_graph
+    @opaque_to_torch("hitorch.func.grad")
     @functools.wraps(fun, updated=())
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
         if any(not -len(args) <= n < len(args) for n in numbers):

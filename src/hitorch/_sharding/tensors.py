@@ -104,7 +104,7 @@ def require_agreement(what: str, tensor: torch.Tensor, placement: Placement) -> 
         )
 
 
-@opaque_to_torch("hitorch.sharding.shard")
+@opaque_to_torch("hitorch.sharding.shard", allows_torch_func=True)
 def shard(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
     """A copy of `tensor`, from any device, that is split over `mesh` as `spec` says.
 
