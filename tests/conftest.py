@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HITORCH_FALLBACK"] = "error"
@@ -9,6 +10,11 @@ import torch
 import hitorch  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_collection_finish():
+    # Each full collection would else go through all that torch, JAX and transformers have loaded.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

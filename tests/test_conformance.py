@@ -10,47 +10,30 @@ from conformance.outcomes import all_checks, known_failures, run_check, surprise
 
 SUBSET = {
     "float32": """
-        add addmm argmax cat cumsum einsum erfinv fft.rfft gather index_put linalg.eigh linalg.inv
-        linalg.lu_factor logsumexp masked_select matmul nn.functional.adaptive_avg_pool2d
-        nn.functional.avg_pool1d nn.functional.conv1d nn.functional.conv_transpose2d
-        nn.functional.cross_entropy nn.functional.dropout nn.functional.gelu
-        nn.functional.interpolate.bilinear nn.functional.pad.reflect nonzero normal
-        repeat_interleave scatter_reduce.amax sort sparse.sampled_addmm special.i1 stft topk
-        var_mean
+        addmm argmax cat cumsum einsum erfinv fft.rfft gather index_put linalg.eigh masked_select
+        nn.functional.avg_pool1d nn.functional.conv1d nn.functional.cross_entropy
+        nn.functional.dropout nn.functional.gelu nn.functional.interpolate.bilinear nonzero normal
+        repeat_interleave scatter_reduce.amax sort sparse.sampled_addmm special.i1
     """,
     "gradients": """
-        __getitem__ atan2 bmm cumprod fft.irfft index_select linalg.det
-        nn.functional.adaptive_max_pool2d nn.functional.batch_norm nn.functional.conv2d
-        nn.functional.embedding nn.functional.group_norm nn.functional.interpolate.nearest
-        nn.functional.layer_norm nn.functional.linear nn.functional.mse_loss
-        nn.functional.scaled_dot_product_attention nn.functional.silu prod scatter_add softmax std
-        unfold
+        __getitem__ bmm fft.irfft index_select linalg.det nn.functional.batch_norm
+        nn.functional.conv1d nn.functional.embedding nn.functional.layer_norm
+        nn.functional.scaled_dot_product_attention nn.functional.silu scatter_add softmax
     """,
-    "int64": """
-        arange bincount bitwise_left_shift div.floor_rounding gcd max.reduction_with_dim mm
-        nn.functional.one_hot pow remainder sum tril_indices
-    """,
-    "bool": "addr any cat eq logical_xor masked_fill where",
-    "bfloat16": """
-        addcmul baddbmm log_softmax mean nn.functional.conv1d nn.functional.layer_norm
-        nn.functional.rms_norm sigmoid var
-    """,
-    "float64": """
-        cummax lgamma linalg.cholesky linalg.solve linspace matrix_exp nn.functional.ctc_loss roll
-    """,
-    "complex64": "abs div.no_rounding_mode exp fft.ifft2 linalg.eig mul sum vdot view_as_real",
-    "noncontiguous": """
-        as_strided flip index_add lerp mv nn.functional.avg_pool2d nn.functional.pixel_shuffle
-        reshape scatter take
-    """,
-    "variants": "addmv clamp cumprod index_copy linalg.cross masked_scatter pow sub topk tril",
+    "int64": "arange bincount div.floor_rounding max.reduction_with_dim mm pow remainder sum",
+    "bool": "addr any cat logical_xor masked_fill where",
+    "bfloat16": "baddbmm log_softmax mean nn.functional.layer_norm nn.functional.rms_norm sigmoid",
+    "float64": "cummax lgamma linalg.cholesky nn.functional.ctc_loss roll",
+    "complex64": "abs exp fft.ifft2 linalg.eig vdot view_as_real",
+    "noncontiguous": "as_strided flip index_add mv nn.functional.avg_pool2d reshape take",
+    "variants": "addmv clamp cumprod index_copy masked_scatter topk tril",
     "errors": """
         cat dot gather index_select kthvalue linalg.lstsq masked_fill narrow nn.functional.conv2d
         sub view
     """,
-    "modules_train": "nn.BatchNorm1d nn.GRUCell nn.LSTMCell nn.Linear nn.NLLLoss",
-    "modules_eval": "nn.ConvTranspose1d nn.GroupNorm nn.MaxPool2d nn.TransformerEncoderLayer",
-    "optimizers": "Adagrad.foreach Adam.fused AdamW.foreach RMSprop SGD",
+    "modules_train": "nn.BatchNorm1d nn.LSTMCell nn.Linear nn.NLLLoss",
+    "modules_eval": "nn.ConvTranspose1d nn.GroupNorm nn.MaxPool2d",
+    "optimizers": "Adam.fused AdamW.foreach SGD",
 }
 
 

@@ -47,6 +47,7 @@ def test_training_with_optax():
     assert float(re.search(r"torch: (\S+)", run_example("train_with_optax.py"))[1]) > 0.95
 
 
+@pytest.mark.full
 def test_a_pretrained_encoder_inside_jax():
     printed = run_example("encoder_in_jax.py")
     first, last = map(float, re.search(r"loss: (\S+) -> (\S+)", printed).groups())

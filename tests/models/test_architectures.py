@@ -68,7 +68,7 @@ ARCHITECTURES = {
         {"input_features": rand(2, 8, 20), "decoder_input_ids": PAIRS["decoder_input_ids"]},
     ),
 }
-QUICK = ("llama", "mixtral", "mamba", "bert", "t5", "vit", "wav2vec2")
+QUICK = ("mixtral", "mamba", "bert", "vit")
 
 
 def outputs_and_gradients(model, inputs):

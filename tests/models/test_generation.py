@@ -32,7 +32,9 @@ def assert_generates_alike(models, inputs, **options):
     assert_same(actual, expected)
 
 
-@pytest.fixture(scope="module", params=["llama", "distilgpt2"])
+@pytest.fixture(
+    scope="module", params=["llama", pytest.param("distilgpt2", marks=pytest.mark.full)]
+)
 def models(request):
     torch.manual_seed(0)
     if request.param == "llama":

@@ -34,6 +34,7 @@ def test_minilm():
     assert_matches_eager_and_compiled(hf.AutoModel.from_pretrained(MINILM), inputs)
 
 
+@pytest.mark.full
 def test_distilgpt2_generates_eagerly_in_a_pipeline():
     def run(device):
         pipe = hf.pipeline("text-generation", "distilbert/distilgpt2", device=device)
