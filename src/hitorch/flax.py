@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._interop.api import from_jax, to_jax
 
 try:
@@ -117,6 +118,7 @@ class FlaxModule(torch.nn.Module):
             owner.register_buffer(names[-1], tensor)
         return ".".join(names)
 
+    @ending_dynamo_graph
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Arguments go to the Flax module. Tensors among them become arrays."""
         tensors = [operator.attrgetter(path)(self) for path in self._paths]

@@ -289,3 +289,36 @@ def test_the_program_of_scanned_layers_does_not_grow_with_depth():
         return len(step.lower(rand(5, 3).to("jax")).as_text().splitlines())
 
     assert lines(40) == lines(4)
+
+
+def normed_layers(count):
+    return [nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh()) for _ in range(count)]
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_scanned_layers_as_a_pure_function(remat):
+    layers, x = normed_layers(3), rand(5, 3)
+    scanned = func.ScannedLayers(layers, remat=remat)
+    state, fn = hitorch.extract_jax(scanned, mutable=True)
+    with torch.no_grad():
+        for layer in layers:
+            layer[0].weight *= 2
+    state["layer.0.weight"] *= 2
+
+    def loss(weight):
+        y, after = fn(state | {"layer.0.weight": weight}, hitorch.to_jax(x))
+        return (y**3).sum(), after["layer.1.running_mean"]
+
+    found = jax.jit(jax.grad(loss, has_aux=True))(state["layer.0.weight"])
+    nn.Sequential(*layers)(x).pow(3).sum().backward()
+    expected = zip(*((each[0].weight.grad, each[1].running_mean) for each in layers), strict=True)
+    assert_same(hitorch.from_jax(found), list(map(torch.stack, expected)), atol=1e-4, rtol=1e-4)
+
+
+def test_scanned_layers_nest():
+    layers, x = normed_layers(4), rand(5, 3)
+    groups = [func.ScannedLayers(layers[:2]), func.ScannedLayers(layers[2:])]
+    scanned = func.ScannedLayers(groups).to("jax")
+    assert_same(scanned(x.to("jax")), nn.Sequential(*layers)(x), atol=1e-4, rtol=1e-4)
+    means = torch.stack([each[1].running_mean for each in layers])
+    assert_same(scanned.layer.layer[1].running_mean.flatten(0, 1), means, atol=1e-4, rtol=1e-4)

@@ -151,6 +151,21 @@ def test_misuse_is_explained(call, message):
         call(ramp(3).to("jax"))
 
 
+@pytest.mark.parametrize("name", ["vmap", "remat"])
+def test_a_subclass_does_not_lose_its_behaviour_unnoticed(name):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, fn, types, args=(), kwargs=None):
+            result = super().__torch_function__(fn, types, args, kwargs)
+            return result * 2 if fn is torch.sin else result
+
+    transform, x = getattr(func, name), ramp(3).to("jax")
+    with pytest.raises(hitorch.TraceError, match="Doubling, whose __torch_function__"):
+        transform(torch.sin)(x.as_subclass(Doubling))
+    inside = transform(lambda x: torch.sin((x + 0).as_subclass(Doubling)).as_subclass(torch.Tensor))
+    assert_same(inside(x), ramp(3).sin() * 2)
+
+
 def test_jacobians_from_vmap():
     def f(x):
         return x.cumsum(0).sin() * x[0]

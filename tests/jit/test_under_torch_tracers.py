@@ -49,14 +49,14 @@ def over_devices(x):
 
 # Each computes a sine.
 OPAQUE = {
-    "grad": func.grad(lambda x: -x.cos().sum()),
+    "grad": lambda x: func.grad(lambda y: -y.cos().sum())(x),
     "primitive": lambda x: Sine(extend.typeof(x))(x),
-    "from_jax": hitorch.from_jax(jnp.sin),
-    "vmap": func.vmap(torch.sin),
+    "from_jax": lambda x: hitorch.from_jax(jnp.sin)(x),
+    "vmap": lambda x: func.vmap(torch.sin)(x),
     "scan": lambda x: func.scan(lambda carry, row: (carry, row.sin()), None, x)[1],
     "cond": lambda x: func.cond(x.sum() < 1e9, torch.sin, torch.cos, x),
     "fori_loop": lambda x: func.fori_loop(0, 1, lambda _, each: each.sin(), x),
-    "remat": func.remat(torch.sin),
+    "remat": lambda x: func.remat(torch.sin)(x),
     "jvp": lambda x: func.jvp(torch.sin, (x,), (x,))[0],
     "shard_map": over_devices,
     "shard": lambda x: shard(x, make_mesh(a=2), P("a")).sin(),

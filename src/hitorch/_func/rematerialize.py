@@ -13,6 +13,7 @@ from hitorch._boundary.nested.body import Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.captures import active_region
 from hitorch._boundary.nested.jax_node import JaxFunction
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._device.opaque import opaque_to_torch
 from hitorch._values.structure import flatten, joined
 
@@ -50,6 +51,7 @@ def checkpoint_name(x: Any, name: str) -> Any:
     return structure.build([named(each.to("jax"))[0] for each in tensors])
 
 
+@ending_dynamo_graph
 def remat(
     fun: Callable[..., Any] | None = None,
     *,

@@ -10,6 +10,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from hitorch._boundary.nested.passes import differentiating, nodes_behind
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._device.opaque import opaque_to_torch
 from hitorch._device.placements import placement_of
 from hitorch._func.pullback import Pullback
@@ -86,6 +87,7 @@ def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+@ending_dynamo_graph
 def value_and_grad(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
@@ -141,6 +143,7 @@ def _require_differentiable(primals: Sequence[Any], allow_int: bool) -> None:
             )
 
 
+@ending_dynamo_graph
 def grad(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._device.meshes import axes_in, placement_for
 from hitorch._device.opaque import opaque_to_torch
 from hitorch._func.mapping import gradient_flags
@@ -82,6 +83,7 @@ def _require_replicated(
         )
 
 
+@ending_dynamo_graph
 def shard_map(
     f: Callable[..., Any] | None = None,
     /,

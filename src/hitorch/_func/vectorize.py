@@ -11,11 +11,13 @@ import numpy as np
 from hitorch._boundary.nested.body import Body, Terms, record_body
 from hitorch._boundary.nested.call import Call
 from hitorch._boundary.nested.jax_node import device_of
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._device.opaque import opaque_to_torch
 from hitorch._func.mapping import gradient_flags, is_axis, sliced, stacked
 from hitorch._values.structure import Structure, flatten
 
 
+@ending_dynamo_graph
 def vmap(
     fun: Callable[..., Any],
     in_axes: Any = 0,

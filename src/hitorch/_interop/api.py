@@ -12,6 +12,7 @@ import torch
 from hitorch._boundary.nested.jax_node import has_torch_dtype
 from hitorch._boundary.nested.surroundings import enclosing_call
 from hitorch._compat.jax_runtime import under_jax_trace
+from hitorch._compat.torch_dispatch import ending_dynamo_graph
 from hitorch._device.opaque import opaque_to_torch
 from hitorch._dtypes import jax_dtype, torch_dtype
 from hitorch._interop.arrays import (
@@ -134,6 +135,7 @@ def _from_jax(nest: Any) -> Any:
     return map_nest(convert, nest)
 
 
+@ending_dynamo_graph
 def to_jax(x: Any, /, *, with_key: bool = False, check_bounds: bool = True) -> Any:
     """A tensor, a dtype, a torch function or a nest of them, for JAX.
 
@@ -151,6 +153,7 @@ def to_jax(x: Any, /, *, with_key: bool = False, check_bounds: bool = True) -> A
     return _to_jax(x)
 
 
+@ending_dynamo_graph
 def from_jax(x: Any, /) -> Any:
     """An array, a dtype, a JAX function or a nest of them, for torch. No data is copied."""
     if callable(x) and not _is_jax_dtype(x):

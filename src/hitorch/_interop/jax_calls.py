@@ -123,7 +123,7 @@ def call_jax(
             outputs = JaxFunction(direct, settings.applied, compiled=False)(*tensors)
     if outputs is None:
         call = Call("hitorch.from_jax", settings.applied)
-        outputs = call.run(lambda: flat(*call.lift_all(tensors)))
+        outputs = call.run(lambda: flat(*map(call.lift_tensor, tensors)))
     return _converted(results[-1], static_out).build(outputs)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hitorch._boundary.nested.body import Body, log_struct
-from hitorch._boundary.nested.captures import active_region
+from hitorch._boundary.nested.captures import active_region, require_plain_class
 from hitorch._boundary.nested.jax_node import JaxFunction, Operand, array_of, hold
 from hitorch._boundary.nested.passes import log
 from hitorch._boundary.nested.sealing import as_declared
@@ -92,6 +92,8 @@ class Call(Surroundings):
         return self._tensors[id(tensor)][1]
 
     def lift_all(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        for tensor in tensors:
+            require_plain_class(self.name, tensor)
         return list(map(self.lift_tensor, tensors))
 
     def reserve(self, body: Body, runs: int = 1) -> None:

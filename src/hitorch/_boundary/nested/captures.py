@@ -15,7 +15,8 @@ from hitorch._boundary.slots import sequence_of
 from hitorch._compat.torch_autograd import ApplyInterceptor, without_function_modes
 from hitorch._compat.torch_tracing import DispatchMode, answering_is_compiling, storage_identity
 from hitorch._device.tensors import on_device
-from hitorch._device.tracing import ACTIVE, is_framework_file
+from hitorch._device.tracing import ACTIVE, is_framework_file, user_line
+from hitorch._errors import TraceError
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__"
@@ -32,6 +33,17 @@ _CONSTANT_ARGUMENTS: dict[Any, dict[Any, str]] = {
 
 def active_region() -> Any:
     return ACTIVE.trace if ACTIVE.trace and ACTIVE.trace.is_region else None
+
+
+def require_plain_class(name: str, tensor: torch.Tensor) -> None:
+    """What stands for a tensor in a traced function is a plain one."""
+    classes = type(tensor).__mro__
+    owner = next(each for each in classes if "__torch_function__" in vars(each))
+    if owner not in (torch.Tensor, torch.nn.Parameter):
+        raise TraceError(
+            f"{name} is given a {type(tensor).__name__}, whose __torch_function__ would not run.\n"
+            f"{user_line()}\nPass tensor.as_subclass(torch.Tensor), and convert a clone back inside."
+        )
 
 
 def _map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:

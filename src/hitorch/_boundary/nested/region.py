@@ -13,7 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hitorch._boundary.draws import DrawingTrace
-from hitorch._boundary.nested.captures import capturing
+from hitorch._boundary.nested.captures import capturing, require_plain_class
 from hitorch._boundary.nested.sealing import Evaluator, is_wide, packed
 from hitorch._boundary.nested.selections import Selections
 from hitorch._boundary.nested.surroundings import Surroundings, surrounded_by
@@ -214,7 +214,7 @@ class Region(DrawingTrace):
 
     def _substitute(self, tensor: torch.Tensor) -> torch.Tensor:
         outer = self.surroundings.outer if self.surroundings else None
-        if isinstance(outer, Region):
+        if isinstance(outer, Region) and tensor not in self._substitutes:
             tensor = outer._substitute(tensor)
         return self._substitutes.get(tensor, tensor)
 
@@ -236,6 +236,7 @@ class Region(DrawingTrace):
             return tensor
         if isinstance(owner := buffer_of(tensor).trace, Region) and owner not in self._enclosing:
             return tensor
+        require_plain_class(self.name, tensor)
         geometry = Geometry.of(tensor)
         with unobserved():
             # All stand-ins on one storage count writes together, which is how autograd sees them.
