@@ -166,6 +166,27 @@ def test_a_subclass_does_not_lose_its_behaviour_unnoticed(name):
     assert_same(inside(x), ramp(3).sin() * 2)
 
 
+def test_a_temporary_alias_of_a_captured_tensor_passes_its_gradient_on():
+    def program(device):
+        weight = rand(3).to(device).requires_grad_()
+        vmap = func.vmap if device == "jax" else torch.vmap
+        y = vmap(lambda row: row * weight.as_subclass(torch.Tensor) + weight)(ramp(2, 3).to(device))
+        return torch.autograd.grad(y.sum(), weight)
+
+    assert_same(program("jax"), program("cpu"))
+
+
+def test_torch_func_works_inside_a_traced_function():
+    def program(device):
+        weight = rand(3).to(device).requires_grad_()
+        slopes = torch.vmap(torch.func.grad(lambda row: (row * weight).sin().sum()))
+        vmap = func.vmap if device == "jax" else torch.vmap
+        y = vmap(slopes)(rand(2, 4, 3).to(device))
+        return y, torch.autograd.grad(y.sum(), weight)
+
+    assert_same(program("jax"), program("cpu"))
+
+
 def test_jacobians_from_vmap():
     def f(x):
         return x.cumsum(0).sin() * x[0]

@@ -42,7 +42,7 @@ def require_plain_class(name: str, tensor: torch.Tensor) -> None:
     if owner not in (torch.Tensor, torch.nn.Parameter):
         raise TraceError(
             f"{name} is given a {type(tensor).__name__}, whose __torch_function__ would not run.\n"
-            f"{user_line()}\nPass tensor.as_subclass(torch.Tensor), and convert a clone back inside."
+            f"{user_line()}\nPass .as_subclass(torch.Tensor), and convert a clone back inside."
         )
 
 

@@ -25,6 +25,7 @@ from hitorch._compat.torch_autograd import without_function_modes, write_count
 from hitorch._compat.torch_backend import tensor_on
 from hitorch._compat.torch_dispatch import unobserved
 from hitorch._compat.torch_tracing import storage_identity, without_saved_tensor_hooks
+from hitorch._compat.torch_transforms import is_wrapped_by_torch_func, outside_torch_func
 from hitorch._device import host
 from hitorch._device.buffer import Buffer
 from hitorch._device.layout import layout_for
@@ -68,6 +69,8 @@ class Region(DrawingTrace):
         self.inputs: dict[Any, int] = {}
         self.given: dict[Any, Any] = {}
         self.captures: Any = WeakIdKeyDictionary()
+        # Until the function has been traced, even a temporary one has to pass its gradient on.
+        self._captured_with_grad: list[torch.Tensor] = []
         self.twins: weakref.WeakKeyDictionary[Buffer, torch.Tensor] = weakref.WeakKeyDictionary()
         self.mutables: set[int] = set()
         self.written: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -139,6 +142,7 @@ class Region(DrawingTrace):
 
     def close(self) -> None:
         """Take no more inputs, and let go of all that is outside."""
+        self._captured_with_grad.clear()
         self.surroundings, self.inputs, self.given = None, {}, {}
 
     def new_input(self, key: Any, like: Any) -> jax.Array:
@@ -232,7 +236,7 @@ class Region(DrawingTrace):
         if (actual := self._substitute(tensor)) is not tensor:
             self._substitutes[tensor] = self.stand_in(actual)
             return self._substitutes[tensor]
-        if not on_device(tensor):
+        if not on_device(tensor) or is_wrapped_by_torch_func(tensor):
             return tensor
         if isinstance(owner := buffer_of(tensor).trace, Region) and owner not in self._enclosing:
             return tensor
@@ -244,7 +248,10 @@ class Region(DrawingTrace):
             view.data = device_view(view.untyped_storage(), geometry)
         root = None
         if tensor.requires_grad:
-            root, view = as_root(view)
+            with outside_torch_func():
+                root, view = as_root(view)
+            if self.surroundings is not None:
+                self._captured_with_grad.append(tensor)
         self.captures[tensor] = Capture(view, root, geometry, view.grad_fn)
         return view
 
