@@ -67,3 +67,17 @@ def test_checkpointing_lowers_temporary_memory(reentrant):
     plain = temporary_bytes(lambda each, x: each(x))
     saving = temporary_bytes(lambda each, x: checkpoint(each, x, use_reentrant=reentrant))
     assert saving < 0.6 * plain
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "bfloat16"])
+def test_narrow_weights_are_not_all_widened_at_once(kind):
+    depth, width = 8, 256
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(depth)))
+    x = torch.zeros(1, width, device="jax")
+    if kind == "bfloat16":
+        model, x = model.bfloat16(), x.bfloat16()
+    else:
+        hitorch.quant.quantize_(model, kind)
+    with torch.no_grad():
+        memory = hitorch.jit(model.to("jax")).lower(x).memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * width * width * 4

@@ -19,6 +19,9 @@ _FAST_CPU_OPTIONS: dict[str, Any] = {
     # XLA stops at 256 bits, although its matrix kernels use the widest vectors anyway.
     "xla_cpu_prefer_vector_width": 512,
 }
+_FRUGAL_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 _IN_PLACE_CPU_OPTIONS: dict[str, Any] = {
     # Without it, XLA copies each weight and each moment before an optimizer updates it in place.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -60,6 +63,12 @@ def quick_compile_options() -> dict[str, Any]:
 def fast_code_options() -> dict[str, Any]:
     """Options for a program that runs many times."""
     return _known_on_cpu(_FAST_CPU_OPTIONS)
+
+
+@functools.cache
+def frugal_options() -> dict[str, Any]:
+    """Options against computing a value long before its use, at some cost in concurrency."""
+    return _known_on_cpu(_FRUGAL_CPU_OPTIONS)
 
 
 @functools.cache

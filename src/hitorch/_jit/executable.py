@@ -17,6 +17,7 @@ from hitorch._compat.jax_runtime import outside_jax_traces
 from hitorch._compat.torch_tracing import has_saved_tensor_hooks
 from hitorch._compat.xla import (
     fast_code_options,
+    frugal_options,
     in_place_options,
     program_identity,
     release_compiler_memory,
@@ -37,6 +38,14 @@ class Spare(NamedTuple):
 
     jitted: Any
     outline: Any  # cheaper to compare than the text, which also does not name the devices
+
+
+def _options_for(program: Program) -> dict[str, Any]:
+    """XLA widens 8-bit and 16-bit weights for the CPU's products, by default all at the start."""
+    structs = [each.struct for each in (*program.written_inputs, *program.read_inputs)]
+    narrow = [each for each in structs if each.ndim > 1 and each.dtype.itemsize < 4]
+    has_narrow_weights = sum(each.dtype != bool for each in narrow) > 1
+    return fast_code_options() | (frugal_options() if has_narrow_weights else {})
 
 
 def _joining_consumed(
@@ -80,7 +89,7 @@ class Executable:
         self._read_buffers = buffer_finder(program.read_inputs)
         self._backwards: dict[tuple[bool, ...], Any] = {}
         self.arrangement = Arrangement(program, state, args, options, name)
-        self._compiler_options = fast_code_options() | options.compiler_options
+        self._compiler_options = _options_for(program) | options.compiler_options
         self.function = _joining_consumed(program.pure(checks), self._consumed, name)
         self.jitted = jax.jit(
             self.function,
