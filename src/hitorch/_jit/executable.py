@@ -9,12 +9,10 @@ import jax
 import numpy as np
 import torch
 
-from hitorch._boundary.nested.jax_node import array_of, operand_for
 from hitorch._boundary.operands import CallState
 from hitorch._boundary.program import Outputs, Program, buffer_finder, buffers_of
 from hitorch._boundary.trace import Source
 from hitorch._compat.jax_runtime import outside_jax_traces
-from hitorch._compat.torch_tracing import has_saved_tensor_hooks
 from hitorch._compat.xla import (
     fast_code_options,
     frugal_options,
@@ -25,9 +23,9 @@ from hitorch._compat.xla import (
 from hitorch._device.buffer import WRITE_LOCK, Buffer
 from hitorch._device.donation import arrays_of, store, take_for_donation
 from hitorch._device.tensors import buffer_of, concrete_array, tensor_from_array
-from hitorch._device.tracing import ACTIVE, ENDED
-from hitorch._errors import TraceError
+from hitorch._device.tracing import ENDED
 from hitorch._jit.arrangement import Arrangement
+from hitorch._jit.node import CompiledFunction
 from hitorch._jit.options import Options
 from hitorch._jit.placement import argument_storages
 from hitorch._ops.scope import lowering_scope
@@ -172,7 +170,7 @@ class Executable:
             inputs = [state.table.tensors[n] for n in gradients.inputs]
             # With no input to differentiate by, the results must still require grad.
             inputs = inputs or [torch.empty(0, device="cpu", requires_grad=True)]
-            attached = _CompiledFunction.apply((self, saved, results), *inputs)
+            attached = CompiledFunction.apply((self, saved, results), *inputs)
             for n, tensor in zip(gradients.results, attached, strict=True):
                 tensors[n] = tensor
         return program.finish(state, host_values, tensors)
@@ -199,45 +197,3 @@ class Executable:
             grads = self._backwards[used](*map(self.arrangement.within_reach, [*saved, *arrays]))
         pairs = zip(grads, devices, strict=False)
         return [None if each is None else tensor_from_array(each, index) for each, index in pairs]
-
-
-class _CompiledFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.executable, saved, results = call
-        ctx.set_materialize_grads(False)
-        ctx.devices = [each.device.index for each in inputs]
-        _save(ctx, saved)
-        # A write to one alias would not enter the other's history. Autograd refuses it for a view.
-        return tuple(each.view_as(each) if is_alias else each for each, is_alias in results)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        if failure := ctx.executable.program.effects.gradients.failure:
-            raise failure.exception()
-        if torch.is_grad_enabled() or ACTIVE.trace is not None:
-            raise TraceError(
-                "The gradient of a compiled function cannot be differentiated again from outside "
-                "(create_graph=True). Take both derivatives inside the compiled function."
-            )
-        return None, *ctx.executable.backward(_saved(ctx), cotangents, ctx.devices)
-
-
-def _save(ctx: Any, arrays: list[Any]) -> None:
-    """Autograd frees what it has saved, and hooks may offload or recompute it."""
-    if has_saved_tensor_hooks():
-        operands = list(map(operand_for, arrays))
-        ctx.held = [None if torch.is_tensor(each) else each for each in operands]
-        ctx.save_for_backward(*filter(torch.is_tensor, operands))
-    else:
-        # One tensor that they all hang on is much cheaper than one for each.
-        ctx.held, carrier = None, torch.empty(0, device="cpu")
-        carrier.untyped_storage().residuals = arrays  # type: ignore[attr-defined]
-        ctx.save_for_backward(carrier)
-
-
-def _saved(ctx: Any) -> list[Any]:
-    tensors = iter(ctx.saved_tensors)
-    if ctx.held is None:
-        return next(tensors).untyped_storage().residuals
-    return [array_of(next(tensors) if each is None else each) for each in ctx.held]
