@@ -239,11 +239,11 @@ def test_with_fewer_devices_a_sharded_tensor_is_loaded_whole(tmp_path):
 
 
 @pytest.mark.full
-def test_without_orbax_the_error_names_the_extra():
+def test_without_orbax_the_error_says_what_to_install():
     run_python("""
         import sys, pytest
         sys.modules["orbax"] = None
         import hitorch
-        with pytest.raises(ImportError, match=r"hitorch\\[checkpoint\\]"):
+        with pytest.raises(ImportError, match="pip install orbax-checkpoint"):
             hitorch.checkpoint
     """)

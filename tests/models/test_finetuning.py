@@ -1,6 +1,7 @@
 """What a new user does first: fine-tune a classifier, add LoRA, save, reload and export."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,7 +158,8 @@ def test_trainer_in_a_new_process(start, tmp_path):
     expected = losses_of(trainer_for(classifier(), tmp_path, use_cpu=True))
     printed = run_python(f"""
         {start}
-        import runpy
+        import runpy, sys
+        sys.path.append({str(Path(__file__).parents[1])!r})
         tests = runpy.run_path({__file__!r})
         trainer = tests["trainer_for"](tests["classifier"](), {str(tmp_path)!r})
         print(*tests["losses_of"](trainer).tolist(), trainer.model.device)

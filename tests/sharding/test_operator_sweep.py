@@ -18,7 +18,7 @@ from hitorch.sharding import shard
 MESH_SIZES = (2, 3, 5)
 # Operators whose values cannot be compared, and families that others stand for.
 LEFT_OUT = ("empty", "rand", "dropout", "bernoulli", "normal", "multinomial", "jiterator")
-LEFT_OUT += ("sparse", "special.", "masked.", "fft.i", "fft.h")
+LEFT_OUT += ("sparse", "special.", "masked.")
 DIFFERENTIATED = ("nn.", "index", "scatter", "gather", "__getitem__", "cum", "sort", "take")
 DIFFERENTIATED += ("masked_", "put", "slice", "select", "diag", "unfold", "as_strided")
 

@@ -281,3 +281,19 @@ def test_tracers_cross_with_explicit_axes():
     with jax.set_mesh(mesh):
         result = jax.jit(flatten)(jax.device_put(ramp(4, 2).numpy(), P("a")))
     assert result.tolist() == (ramp(4, 2).t().flatten() + 1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "spec"),
+    [
+        (lambda x: torch.nn.functional.max_pool1d(x, 3), (1, 2, 3), P(None, None, "a")),
+        (lambda x: torch.conv1d(x, x.new_ones(2, 2, 3), stride=3), (1, 2, 3), P(None, None, "a")),
+        (lambda x: x[:, 2::3] + x[:, 1::3], (2, 3), P(None, "a")),
+        (torch.fft.fft, (2, 2, 6), P(None, None, "a")),
+        (torch.fft.rfftn, (3, 2, 4), P("a")),
+    ],
+)
+def test_operators_that_the_partitioner_gets_wrong_as_usually_written(fn, shape, spec):
+    x = rand(*shape)
+    for run in (fn, hitorch.jit(fn)):
+        assert_same(run(shard(x, make_mesh(a=3), spec)), fn(x))

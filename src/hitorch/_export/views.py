@@ -19,6 +19,7 @@ from hitorch._device.reinterpret import reinterpret
 from hitorch._export.numbers import Traced, apply, as_array, require
 from hitorch._export.sizes import reshaped, resized
 from hitorch._ops.checks import checked_index
+from hitorch._ops.dims import are_known
 from hitorch._ops.indexing import read_at, write_at
 from hitorch._ops.promotion import cast
 from hitorch._ops.registry import aten
@@ -116,6 +117,9 @@ def _slice(x: Array, dim: int, start: Any, end: Any, step: Any, *, out: Any) -> 
         return jnp.take(x, checked_index(positions, x.shape[dim], "slice", IndexError), dim)
     first, last = _bounds(x.shape[dim], start, end)
     try:
+        # XLA's partitioner takes the wrong element of a split axis for a strided slice of one.
+        if are_known(first, last, step) and first < last <= first + step:
+            last, step = first + 1, 1
         return lax.slice_in_dim(x, first, last, step, dim)
     except InconclusiveDimensionOperation:
         positions = _positions(first, (last - first + step - 1) // step, step, x.shape[dim])

@@ -13,19 +13,29 @@ _INVERSE_NORMS = ("forward", "ortho", "backward")
 _MOST_AXES = 3  # of one XLA transform
 
 
+def _forward(x: Array, dim: int, norm: str) -> Array:
+    """As a matrix. With more axes, XLA's partitioner may abort the process if `dim` is split."""
+    rows = jnp.moveaxis(x, dim, -1)
+    transformed = jnp.fft.fft(rows.reshape(-1, rows.shape[-1]), norm=norm)
+    return jnp.moveaxis(transformed.reshape(rows.shape), -1, dim)
+
+
 @lowering(aten._fft_c2c.default)
 def complex_to_complex(x: Array, dims: Sequence[int], scaling: int, forward: bool) -> Array:
-    transform = jnp.fft.fftn if forward else jnp.fft.ifftn
-    norm = (_FORWARD_NORMS if forward else _INVERSE_NORMS)[scaling]
+    if forward:
+        for dim in dims:
+            x = _forward(x, dim, _FORWARD_NORMS[scaling])
+        return x
     for start in range(0, len(dims), _MOST_AXES):
-        x = transform(x, axes=dims[start : start + _MOST_AXES], norm=norm)
+        x = jnp.fft.ifftn(x, axes=dims[start : start + _MOST_AXES], norm=_INVERSE_NORMS[scaling])
     return x
 
 
 @lowering(aten._fft_r2c.default)
 def real_to_complex(x: Array, dims: Sequence[int], scaling: int, onesided: bool) -> Array:
-    transform = jnp.fft.rfft if onesided else jnp.fft.fft
-    x = transform(x, axis=dims[-1], norm=_FORWARD_NORMS[scaling])
+    if not onesided:
+        return complex_to_complex(x, dims, scaling, forward=True)
+    x = jnp.fft.rfft(x, axis=dims[-1], norm=_FORWARD_NORMS[scaling])
     return complex_to_complex(x, dims[:-1], scaling, forward=True)
 
 

@@ -23,6 +23,8 @@ def window_places(
 ) -> list[Array]:
     """For each place in a window, what `count` windows along an axis of padded `x` have there."""
     span = (count - 1) * stride + 1
+    # XLA's partitioner takes the wrong element of a split axis for a strided slice of one.
+    stride = 1 if count == 1 else stride
     starts = range(0, width * dilation, dilation)
     return [lax.slice_in_dim(x, start, start + span, stride, axis) for start in starts]
 
