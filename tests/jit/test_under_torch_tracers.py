@@ -67,8 +67,9 @@ CALLS = {"jit": hitorch.jit(lambda x: x.sin()), **OPAQUE}
 TRACERS = {
     "export": lambda module, x: torch.export.export(module, (x,)).module(),
     "make_fx": lambda module, x: make_fx(module)(x),
-    "jit.trace": lambda module, x: torch.jit.trace(module, x, check_trace=False),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 no longer has it
+    TRACERS["jit.trace"] = lambda module, x: torch.jit.trace(module, x, check_trace=False)
 
 
 def assert_computes_a_sine(fn):
