@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hitorch._boundary.nested.jax_node import array_of, operand_for
+from hitorch._boundary.nested.jax_node import array_of, operand_for, save_operands, saved_operands
 from hitorch._compat.torch_tracing import has_saved_tensor_hooks
 from hitorch._device.tracing import ACTIVE
 from hitorch._errors import TraceError
@@ -34,19 +34,18 @@ class CompiledFunction(torch.autograd.Function):
 
 def _save(ctx: Any, arrays: list[Any]) -> None:
     """Autograd frees what it has saved, and hooks may offload or recompute it."""
-    if has_saved_tensor_hooks():
-        operands = list(map(operand_for, arrays))
-        ctx.held = [None if torch.is_tensor(each) else each for each in operands]
-        ctx.save_for_backward(*filter(torch.is_tensor, operands))
+    ctx.has_hooks = has_saved_tensor_hooks()
+    if ctx.has_hooks:
+        save_operands(ctx, list(map(operand_for, arrays)))
     else:
         # One tensor that they all hang on is much cheaper than one for each.
-        ctx.held, carrier = None, torch.empty(0, device="cpu")
+        carrier = torch.empty(0, device="cpu")
         carrier.untyped_storage().residuals = arrays  # type: ignore[attr-defined]
         ctx.save_for_backward(carrier)
 
 
 def _saved(ctx: Any) -> list[Any]:
-    tensors = iter(ctx.saved_tensors)
-    if ctx.held is None:
-        return next(tensors).untyped_storage().residuals
-    return [array_of(next(tensors) if each is None else each) for each in ctx.held]
+    if ctx.has_hooks:
+        return list(map(array_of, saved_operands(ctx)))
+    (carrier,) = ctx.saved_tensors
+    return carrier.untyped_storage().residuals

@@ -109,6 +109,15 @@ def _merge(gaps: Sequence[Any], fillers: Sequence[Any]) -> list[Any]:
     return [next(rest) if each is None else each for each in gaps]
 
 
+def save_operands(ctx: Any, operands: Sequence[Operand]) -> None:
+    ctx.held = [None if isinstance(each, torch.Tensor) else each for each in operands]
+    ctx.save_for_backward(*(each for each in operands if isinstance(each, torch.Tensor)))
+
+
+def saved_operands(ctx: Any) -> list[Any]:
+    return _merge(ctx.held, ctx.saved_tensors)
+
+
 def of_some(fn: Any, arrays: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
     """`fn` as a function of the arrays at `moving`."""
 
@@ -196,14 +205,13 @@ class _JaxNode(torch.autograd.Function):
             kept = [operands[n] if n in active else operand_for(x) for n, x in enumerate(arrays)]
             kept += map(operand_for, residuals)
             ctx.count = len(arrays)
-            ctx.held = [None if isinstance(each, torch.Tensor) else each for each in kept]
-            ctx.save_for_backward(*(each for each in kept if isinstance(each, torch.Tensor)))
+            save_operands(ctx, kept)
             ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
-        kept = _merge(ctx.held, ctx.saved_tensors)
+        kept = saved_operands(ctx)
         inputs, residuals = kept[: ctx.count], kept[ctx.count :]
         seeds = {n: each for n, each in enumerate(grads) if each is not None}
         function, moving = ctx.function, ctx.moving
