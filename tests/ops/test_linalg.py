@@ -4,7 +4,13 @@ import jax
 import numpy as np
 import pytest
 import torch
-from support.devices import assert_matches_cpu, assert_raises_like_cpu, assert_same, rand
+from support.devices import (
+    assert_matches_cpu,
+    assert_raises_like_cpu,
+    assert_same,
+    rand,
+    run_python,
+)
 from torch import linalg
 
 import hitorch
@@ -195,3 +201,30 @@ def test_eigenvalues_fall_back_on_a_tpu(monkeypatch):
     with pytest.warns(hitorch.FallbackWarning, match="eig"):
         values = torch.linalg.eig(matrix.to("jax")).eigenvalues
     assert_same(values, torch.linalg.eig(matrix).eigenvalues)
+
+
+@pytest.mark.full
+@pytest.mark.cpu_platform
+def test_batched_factorizations_that_run_together_leave_threads_free():
+    run_python(
+        """
+        import faulthandler, os, torch, hitorch
+        from torch import linalg
+
+        def factor(a):
+            solved = linalg.solve_triangular(a, a + 1, upper=True)
+            spectra = linalg.eigvalsh(a), linalg.svdvals(a)
+            return solved, linalg.cholesky(a), linalg.inv(a), linalg.qr(a).R, *spectra
+
+        halves = torch.randn(2 * os.cpu_count(), 32, 48, 48)
+        batches = list(halves + halves.mT + 40 * torch.eye(48))
+        compiled = hitorch.jit(lambda batches: list(map(factor, batches)), fullgraph=True)
+        moved = [each.to("jax") for each in batches]
+        compiled(moved)
+        faulthandler.dump_traceback_later(300, exit=True)
+        for _ in range(10):
+            last = [each.cpu() for each in compiled(moved)[-1]]
+        torch.testing.assert_close(last, list(factor(batches[-1])), rtol=1e-3, atol=1e-3)
+        """,
+        OPENBLAS_NUM_THREADS="1",
+    )

@@ -9,6 +9,7 @@ from hitorch._ops.linalg.matrices import (
     adjoint,
     check_info,
     diagonal,
+    each_matrix,
     identity,
     linalg_lowering,
     solve_triangular,
@@ -39,7 +40,7 @@ def _factor(a: Array, upper: bool) -> tuple[Array, Array]:
     if a.size == 0:
         return a, success
     a = adjoint(a) if upper else a
-    fast = lax.linalg.cholesky(a, symmetrize_input=False)
+    fast = each_matrix(lax.linalg.cholesky, a, symmetrize_input=False)
     # JAX reports a failure with NaN, and not where it happened.
     factor, info = lax.cond(jnp.isnan(fast).any(), lambda: _by_columns(a), lambda: (fast, success))
     return adjoint(factor) if upper else factor, info

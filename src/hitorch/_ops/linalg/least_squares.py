@@ -9,6 +9,7 @@ from hitorch._ops.linalg.matrices import (
     LinAlgError,
     adjoint,
     diagonal,
+    each_matrix,
     is_vector_rhs,
     linalg_lowering,
     solve_triangular,
@@ -53,7 +54,7 @@ def _meta(
 
 def _by_qr(a: Array, b: Array) -> Array:
     is_tall = a.shape[-2] >= a.shape[-1]
-    q, r = lax.linalg.qr(a if is_tall else adjoint(a), full_matrices=False)
+    q, r = each_matrix(lax.linalg.qr, a if is_tall else adjoint(a), full_matrices=False)
     # LAPACK answers a matrix of zeros with zeros.
     is_zero = (a == 0).all((-2, -1), keepdims=True)
     check(

@@ -11,6 +11,7 @@ from hitorch._ops.linalg.matrices import (
     adjoint,
     check_info,
     diagonal,
+    each_matrix,
     first_position,
     identity,
     is_vector_rhs,
@@ -30,7 +31,7 @@ def _factor(a: Array, pivot: bool = True) -> tuple[Array, Array, Array]:
     if a.size == 0:
         lu, pivots = a, jnp.zeros((*a.shape[:-2], min(a.shape[-2:])), jnp.int32)
     else:
-        lu, pivots, _ = lax.linalg.lu(a)
+        lu, pivots, _ = each_matrix(lax.linalg.lu, a)
     return lu, pivots + 1, first_position(diagonal(lu) == 0)
 
 

@@ -1,13 +1,17 @@
 """What the linear algebra lowerings share. A matrix is the last two axes of an array."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
 from hitorch._ops.checks import check
+from hitorch._ops.dims import are_known
 from hitorch._ops.narrow_mode import in_32_bits
 from hitorch._ops.registry import aten, lowering
 
@@ -63,10 +67,31 @@ def is_vector_rhs(a: Any, b: Any) -> bool:
     return b.ndim == 1 or tuple(b.shape) == tuple(a.shape[:-1])
 
 
+def each_matrix(kernel: Callable[..., Any], a: Array, *others: Array, **options: Any) -> Any:
+    """One of JAX's LAPACK functions, of operands that have the batch of `a`.
+
+    Given a batch, the CPU's kernel shares it out to XLA's threads, and blocks the one that it runs
+    on. So a program would hang once as many such kernels run together as there are threads.
+    """
+    batch, whole = a.shape[:-2], functools.partial(kernel, **options)
+    count = math.prod(batch)
+    if are_known(count) and count <= 1:
+        return whole(a, *others)
+
+    def in_turn(*operands: Array) -> Any:
+        rows = [each.reshape(count, *each.shape[len(batch) :]) for each in operands]
+        results = lax.map(lambda row: whole(*row), rows)
+        return jax.tree.map(lambda each: each.reshape(*batch, *each.shape[1:]), results)
+
+    return lax.platform_dependent(a, *others, cpu=in_turn, default=whole)
+
+
 def solve_triangular(a: Array, b: Array, *, left_side: bool = True, **options: bool) -> Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = with_batch(a, batch), with_batch(b, batch)
-    return lax.linalg.triangular_solve(a, b, left_side=left_side, **options) if b.size else b
+    if b.size == 0:
+        return b
+    return each_matrix(lax.linalg.triangular_solve, a, b, left_side=left_side, **options)
 
 
 def first_position(flags: Array) -> Array:

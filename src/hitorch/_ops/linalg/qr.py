@@ -4,7 +4,13 @@ import jax.numpy as jnp
 import torch
 from jax import Array, ShapeDtypeStruct, lax
 
-from hitorch._ops.linalg.matrices import adjoint, identity, linalg_lowering, solve_triangular
+from hitorch._ops.linalg.matrices import (
+    adjoint,
+    each_matrix,
+    identity,
+    linalg_lowering,
+    solve_triangular,
+)
 from hitorch._ops.registry import aten
 
 
@@ -14,7 +20,7 @@ def qr(a: Array, mode: str, *, out: tuple[ShapeDtypeStruct, ...]) -> tuple[Array
         return identity(out[0].shape, a.dtype), None
     if mode == "r":
         return None, jnp.triu(geqrf(a)[0][..., : min(a.shape[-2:]), :])
-    return tuple(lax.linalg.qr(a, full_matrices=mode == "complete"))
+    return tuple(each_matrix(lax.linalg.qr, a, full_matrices=mode == "complete"))
 
 
 def _geqrf_meta(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,7 +31,7 @@ def _geqrf_meta(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @linalg_lowering(aten.geqrf.default, meta=_geqrf_meta)
 def geqrf(a: Array) -> tuple[Array, Array]:
-    transposed, scales = jnp.linalg.qr(a, mode="raw")
+    transposed, scales = each_matrix(jnp.linalg.qr, a, mode="raw")
     return transposed.mT, scales
 
 
@@ -33,7 +39,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
 def householder_product(reflectors: Array, scales: Array) -> Array:
     if scales.size == 0:
         return identity(reflectors.shape, reflectors.dtype)
-    return lax.linalg.householder_product(reflectors, scales)
+    return each_matrix(lax.linalg.householder_product, reflectors, scales)
 
 
 @linalg_lowering(aten.ormqr.default)

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from hitorch._compat import jax_runtime
 from hitorch._errors import UnsupportedOperator
 from hitorch._ops.checks import check
-from hitorch._ops.linalg.matrices import LinAlgError, identity, linalg_lowering
+from hitorch._ops.linalg.matrices import LinAlgError, each_matrix, identity, linalg_lowering
 from hitorch._ops.narrow_mode import in_32_bits
 from hitorch._ops.promotion import widen
 from hitorch._ops.registry import aten, lowering
@@ -40,10 +40,10 @@ def singular_value_decomposition(
     _check_convergence(a, name)
     a, finite = _finite_only(a)
     if compute_uv:
-        u, s, vh = lax.linalg.svd(a, full_matrices=full_matrices, compute_uv=True)
+        u, s, vh = each_matrix(lax.linalg.svd, a, full_matrices=full_matrices, compute_uv=True)
         u, vh = _nan_unless(finite, u), _nan_unless(finite, vh)
     else:
-        u, s, vh = None, lax.linalg.svd(a, full_matrices=False, compute_uv=False), None
+        u, s, vh = None, each_matrix(lax.linalg.svd, a, full_matrices=False, compute_uv=False), None
     _check_convergence(s, name)
     return u, _nan_unless(finite, s), vh
 
@@ -61,7 +61,7 @@ def svd(
 def eigh(a: Array, triangle: str, compute_v: bool) -> tuple[Array, Array]:
     lower = triangle.upper() == "L"
     a, finite = _finite_only(jnp.tril(a) if lower else jnp.triu(a))
-    vectors, values = lax.linalg.eigh(a, lower=lower, symmetrize_input=False)
+    vectors, values = each_matrix(lax.linalg.eigh, a, lower=lower, symmetrize_input=False)
     values = _nan_unless(finite, values)
     # LAPACK does not iterate on smaller matrices, so there it returns NaN and cannot fail.
     if a.shape[-1] > 2:
@@ -74,8 +74,8 @@ def _eig(a: Array, with_vectors: bool) -> list[Array]:
         raise UnsupportedOperator("XLA finds a general matrix's eigenvalues only on a CPU or GPU.")
     a, finite = _finite_only(a)
     check(finite, RuntimeError, "torch.linalg.eig: input tensor should not contain infs or NaNs.")
-    results = lax.linalg.eig(
-        a, compute_left_eigenvectors=False, compute_right_eigenvectors=with_vectors
+    results = each_matrix(
+        lax.linalg.eig, a, compute_left_eigenvectors=False, compute_right_eigenvectors=with_vectors
     )
     _check_convergence(results[0], "torch.linalg.eig")
     return list(results)
