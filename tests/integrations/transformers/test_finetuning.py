@@ -112,8 +112,10 @@ def test_trainer_resumes_with_the_same_dropout(adapt, tmp_path):
     def trainer():
         return trainer_for(adapt(classifier(0.3)), tmp_path, save_strategy="steps", save_steps=2)
 
-    uninterrupted = losses_of(trainer())
-    resumed = losses_of(trainer(), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    # Another engine would compile the two runs from different steps on, and sum in another order.
+    with hitorch.engine("stepwise"):
+        uninterrupted = losses_of(trainer())
+        resumed = losses_of(trainer(), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert torch.equal(resumed, uninterrupted)
 
 
