@@ -15,6 +15,7 @@ from architectures import configurations, inputs
 
 _MOST_PARAMETERS = 40_000_000
 _TOLERANCE = 1e-3
+_LARGEST_JUMP = 0.1
 _PRODUCTS = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 
 
@@ -58,18 +59,51 @@ def _with_lively_weights(model):
             layer.weight.normal_(0, layer.weight[0].numel() ** -0.5)
         if isinstance(bias := getattr(layer, "bias", None), torch.nn.Parameter):
             bias.normal_(0, 0.1)
+    for weight in model.parameters():
+        if weight.ndim > 1 and not weight.any():
+            weight.normal_(0, 0.1)
     return model
 
 
+@torch.no_grad()
+def _keep_images_lively(model, arguments):
+    """Batch norm has no statistics yet, so through many layers all pixels would come to tie."""
+
+    def rescale(layer, inputs, output):
+        if (spread := output.std((-2, -1)).mean()) > 0:
+            layer.weight /= spread
+            return layer.forward(*inputs)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                hooks.enter_context(layer.register_forward_hook(rescale))
+        model(**arguments)
+
+
 def _built(kind, name):
-    cls, default = getattr(hf, name), hf.AutoConfig.for_model(kind)
-    for config in configurations.candidates(default):
+    cls = getattr(hf, name)
+    for config in configurations.candidates(kind):
         with contextlib.suppress(Exception):
             with torch.device("meta"):
                 size = sum(each.numel() for each in cls(copy.deepcopy(config)).parameters())
             if size <= _MOST_PARAMETERS:
                 torch.manual_seed(0)
                 yield _with_lively_weights(cls(config).float().eval())
+
+
+class _FirstOfTies(torch.overrides.TorchFunctionMode):
+    """torch leaves open which of equal values `topk` takes. The device takes the first."""
+
+    def __torch_function__(self, fn, types, args=(), kwargs=None):
+        return (_stable_topk if fn in (torch.topk, torch.Tensor.topk) else fn)(
+            *args, **kwargs or {}
+        )
+
+
+def _stable_topk(input, k, dim=-1, largest=True, sorted=True):
+    ordered = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
 
 
 def _reference(model, arguments, seed=0):
@@ -79,7 +113,7 @@ def _reference(model, arguments, seed=0):
         if output.requires_grad:
             output.register_hook(torch.Tensor.contiguous)
 
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks, _FirstOfTies():
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 hooks.enter_context(layer.register_forward_hook(densify))
@@ -97,8 +131,9 @@ def on_cpu(kind, name):
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     with contextlib.suppress(Exception):
         for model in _built(kind, name):
-            for arguments in inputs.candidates(model):
+            for arguments in inputs.candidates(model, kind):
                 with contextlib.suppress(Exception):
+                    _keep_images_lively(model, arguments)
                     if _is_usable(expected := _reference(model, arguments)):
                         # The device draws other random numbers.
                         is_random = _differences(_reference(model, arguments, seed=1), expected)
@@ -111,7 +146,7 @@ def _largest(tensor):
     return finite.abs().max().item() if finite.numel() else 0
 
 
-def _differences(actual, expected):
+def _differences(actual, expected, tolerance=_TOLERANCE):
     """By name, each error that is large for its tensor. A gradient may be all rounding error."""
     grads = [_largest(each) for name, each in expected.items() if name.endswith(".grad")]
     found = dict.fromkeys(actual.keys() ^ expected.keys(), torch.inf)
@@ -124,28 +159,65 @@ def _differences(actual, expected):
         elif theirs.numel():
             error = (ours - theirs).where(ours != theirs, 0).abs().nan_to_num(torch.inf).max()
             floor = 1e-2 * max(grads) if name.endswith(".grad") else 0
-            if error > _TOLERANCE * max(_largest(theirs), floor):
+            if error > tolerance * max(_largest(theirs), floor):
                 found[name] = error.item()
     return found
 
 
-def _check(kind, name, mode):
+def _converted(arguments, convert):
+    return {name: convert(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+def _run_on_device(model, arguments, is_compiled):
+    model = copy.deepcopy(model).to("jax")
+    model = hitorch.jit(model) if is_compiled else model
+    return model, _run(model, _converted(arguments, lambda x: x.to("jax")))
+
+
+@functools.lru_cache(maxsize=1)
+def _on_device(kind, name, is_compiled):
+    return _run_on_device(*on_cpu(kind, name)[:2], is_compiled)
+
+
+def _differences_in_float64(kind, name, is_compiled):
+    """A rounding error can carry a value across a kink, as of ReLU, where a gradient jumps."""
+    model, arguments, _ = on_cpu(kind, name)
+    model = copy.deepcopy(model).double()
+    arguments = _converted(arguments, lambda x: x.double() if x.is_floating_point() else x)
+    actual = _run_on_device(model, arguments, is_compiled)[1]
+    return _differences(actual, _reference(model, arguments))
+
+
+def _check(kind, name, is_compiled):
     if (reference := on_cpu(kind, name)) is None:
         return 0
-    model, arguments, expected = reference
-    model = copy.deepcopy(model).to("jax")
-    model = hitorch.jit(model) if mode == "compiled" else model
-    actual = _run(model, {key: value.to("jax") for key, value in arguments.items()})
-    if differences := _differences(actual, expected):
+    (_, _, expected), (_, actual) = reference, _on_device(kind, name, is_compiled)
+    differences = _differences(actual, expected)
+    are_gradients = differences and all(each.endswith(".grad") for each in differences)
+    if are_gradients and not _differences(actual, expected, _LARGEST_JUMP):
+        differences = _differences_in_float64(kind, name, is_compiled)
+    if differences:
         worst = max(differences, key=differences.get)
         raise Wrong(f"{len(differences)} tensors differ, {worst} by {differences[worst]:.3g}")
     return len(expected)
 
 
+def _is_one_program(kind, name):
+    """False if `hitorch.jit` left the call to the eager engine. `_check` reports any exception."""
+    with contextlib.suppress(Exception):
+        return on_cpu(kind, name) and _on_device(kind, name, True)[0].cache_info().compiles
+    return False
+
+
 def all_checks():
     """`{(suite, model type, mode): check}`, as the workers of the conformance sweep take them."""
+    checks = {
+        "eager": functools.partial(_check, is_compiled=False),
+        "compiled": functools.partial(_check, is_compiled=True),
+        "whole": _is_one_program,
+    }
     return {
-        ("transformers", kind, mode): functools.partial(_check, kind, name, mode)
+        ("transformers", kind, mode): functools.partial(check, kind, name)
         for kind, name in _class_names().items()
-        for mode in ("eager", "compiled")
+        for mode, check in checks.items()
     }

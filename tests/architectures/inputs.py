@@ -1,11 +1,11 @@
 """Inputs for a model, guessed from the names of its arguments and from its configuration."""
 
 import inspect
+import re
 
 import torch
 
-_IDS = torch.tensor([[11, 19, 27, 31, 43, 29, 13, 17], [17, 49, 43, 15, 21, 33, 12, 12]])
-_MASK = torch.tensor([[1] * 8, [1] * 6 + [0] * 2])
+from architectures.special_inputs import IDS, MASK, SPECIAL
 
 
 def _setting(config, names, default):
@@ -32,6 +32,7 @@ def _sounds(config):
     length = 2 * _setting(config, "max_source_positions", 32)
     yield torch.randn(1, 64, _setting(config, "feature_projection_input_dim", bins))
     yield torch.randn(1, bins, length)
+    yield torch.randn(1, 64, 4 * bins)
 
 
 def _waves(config):
@@ -55,10 +56,30 @@ _SIGNALS = {
 }
 
 
-def candidates(model):
+def _patches(config, names):
+    """An image of 4 by 8 patches, as the encoders of images of any size take it."""
+    grid = next(name for name in names if name.endswith("grid_thw"))
+    size, frames = _setting(config, "patch_size", 14), _setting(config, "temporal_patch_size", 1)
+    frames = _setting(config, "patch_temporal", frames)
+    merging = {"merge_sizes": torch.tensor([2])} if "merge_sizes" in names else {}
+    for shape in (3 * frames * size**2,), (3 * size**2,), (3, size, size), (size, size, 3):
+        patches = torch.randn(32, *shape)
+        yield {next(iter(names)): patches, grid: torch.tensor([[1, 4, 8]]), **merging}
+
+
+def _special(kind):
+    for pattern, make in SPECIAL.items():
+        if re.fullmatch(pattern, kind):
+            yield make()
+
+
+def candidates(model, kind):
     """Keyword arguments to try, the fullest first."""
+    yield from _special(kind)
     names = inspect.signature(model.forward).parameters
-    text = {"input_ids": _IDS, "attention_mask": _MASK, "decoder_input_ids": _IDS[:, :4].clone()}
+    if "input_ids" not in names and any(name.endswith("grid_thw") for name in names):
+        yield from _patches(model.config, names)
+    text = {"input_ids": IDS, "attention_mask": MASK, "decoder_input_ids": IDS[:, :4].clone()}
     text = {name: value for name, value in text.items() if name in names}
     if "input_ids" not in text:
         text.pop("attention_mask", None)
@@ -68,4 +89,4 @@ def candidates(model):
             yield {name: signal, **one_row}
     if "input_ids" in text:
         yield text
-        yield {"input_ids": _IDS}
+        yield {"input_ids": IDS}

@@ -55,9 +55,10 @@ def report(keys, results):
     ran = [each for each in finished.values() if any(x.kind != "void" for x in each)]
     failures = [outcome for each in ran for outcome in each if outcome.failed]
     passed = len(ran) - len({outcome.entry for outcome in failures})
+    whole = sum(x.mode == "whole" and x.kind == "pass" for each in ran for x in each)
     summary = (
         f"{len(finished)} of {len(by_type)} architectures tried, {len(ran)} run on the CPU, "
-        f"{passed} pass"
+        f"{passed} pass, {whole} compile to one program"
     )
     is_wrong = any(outcome.kind == "wrong" for outcome in failures)
     return [*map(str, failures), summary], not is_wrong and passed >= _REQUIRED * len(ran) > 0
