@@ -38,10 +38,15 @@ def _tensors(value, path="result"):
             yield from _tensors(each, f"{path}.{key}")
 
 
+def _afresh(model):
+    """Some models keep values between calls, until their mode changes."""
+    return model.train().eval()
+
+
 def _run(model, arguments, seed=0):
     """The results and the gradients, by name."""
     torch.manual_seed(seed)
-    model.zero_grad()
+    _afresh(model).zero_grad()
     results = dict(_tensors(model(**arguments)))
     roots = [each for each in results.values() if each.requires_grad]
     weights = torch.Generator().manual_seed(0)
@@ -96,9 +101,8 @@ class _FirstOfTies(torch.overrides.TorchFunctionMode):
     """torch leaves open which of equal values `topk` takes. The device takes the first."""
 
     def __torch_function__(self, fn, types, args=(), kwargs=None):
-        return (_stable_topk if fn in (torch.topk, torch.Tensor.topk) else fn)(
-            *args, **kwargs or {}
-        )
+        fn = _stable_topk if fn in (torch.topk, torch.Tensor.topk) else fn
+        return fn(*args, **kwargs or {})
 
 
 def _stable_topk(input, k, dim=-1, largest=True, sorted=True):
@@ -169,7 +173,7 @@ def _converted(arguments, convert):
 
 
 def _run_on_device(model, arguments, is_compiled):
-    model = copy.deepcopy(model).to("jax")
+    model = copy.deepcopy(_afresh(model)).to("jax")
     model = hitorch.jit(model) if is_compiled else model
     return model, _run(model, _converted(arguments, lambda x: x.to("jax")))
 
@@ -182,7 +186,7 @@ def _on_device(kind, name, is_compiled):
 def _differences_in_float64(kind, name, is_compiled):
     """A rounding error can carry a value across a kink, as of ReLU, where a gradient jumps."""
     model, arguments, _ = on_cpu(kind, name)
-    model = copy.deepcopy(model).double()
+    model = copy.deepcopy(_afresh(model)).double()
     arguments = _converted(arguments, lambda x: x.double() if x.is_floating_point() else x)
     actual = _run_on_device(model, arguments, is_compiled)[1]
     return _differences(actual, _reference(model, arguments))

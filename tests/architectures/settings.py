@@ -49,6 +49,7 @@ _SETTINGS = {
     "clap_audio_model": {"patch_embeds_hidden_size": 8, "hidden_size": 64}
     | {"num_attention_heads": (1, 2, 2, 4)},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE_SECTIONS}},
+    "dac": {"downsampling_ratios": [8, 10], "upsampling_ratios": [10, 8], "n_codebooks": 2},
     "dbrx": {"attn_config.rope_theta": 10000.0, "attn_config.clip_qkv": 8.0},
     "deepseek_ocr2": {"text_config.mlp_layer_types": ["dense", "sparse"]}
     | {"text_config.num_experts_per_tok": 2},
@@ -93,7 +94,7 @@ _SETTINGS = {
     "moonshine_streaming": {"num_key_value_heads": 4},
     "muse_spark_audio": {"hidden_sizes": (8, 16, 16, 32)},
     "nemotron": {"num_key_value_heads": 2},
-    "neucodec|xcodec2": {"quantization_dim": 64},
+    "neucodec|xcodec2": {"quantization_dim": 64, "downsampling_ratios": (16, 20)},
     "pe_video_encoder": {"vision_config.architecture": "test_vit"},
     "perceiver": {"num_latents": 8, "d_latents": 32, "num_self_attends_per_block": 2},
     "perception_lm": {"vision_config.architecture": "test_vit"}

@@ -69,7 +69,7 @@ def main(arguments=None):
     options.results.parent.mkdir(parents=True, exist_ok=True)
     if not (options.resume or options.only or options.part != "1/1"):
         options.results.unlink(missing_ok=True)
-    workers = [Worker(all_checks, 3 << 30, options.timeout) for _ in range(options.workers)]
+    workers = [Worker(all_checks, 6 << 30, options.timeout) for _ in range(options.workers)]
     keys = list(all_checks())
     try:
         todo = pending(keys, read_results(options.results), options)
