@@ -6,7 +6,7 @@ import threading
 import jax
 import pytest
 import torch
-from support.devices import assert_matches_cpu, assert_same, ramp
+from support.devices import assert_matches_cpu, assert_same, ramp, run_python
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -107,6 +107,23 @@ def test_torch_jax():
     result = x @ x
     torch.jax.synchronize()
     assert buffer_of(result).read().is_ready()
+
+
+@pytest.mark.full
+def test_an_array_that_failed_does_not_fail_later_waits():
+    # In a process of its own, as the failure stays in JAX's `effects_barrier`.
+    run_python(
+        """
+        import jax, pytest, torch, hitorch
+
+        x = jax.numpy.ones((1024, 1024))
+        # As its input is not ready, this returns before it fails.
+        failed = jax.jit(lambda x: jax.pure_callback(lambda x: 1 / 0, x, x @ x @ x))(x @ x @ x)
+        torch.jax.synchronize()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="division by zero"):
+            failed.block_until_ready()
+        """
+    )
 
 
 def test_memory_figures():

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from hitorch._compat.jax_clients import CLIENT_MODULE
+from hitorch._compat.jax_clients import CLIENT_MODULE, spare_cpu_threads
 from hitorch._compat.jax_compiler import COMPILER_MODULE
 from hitorch._compat.torch_flex import FLEX_MODULE
 from hitorch._compat.torch_tracing import SKIPPING_MODULE, skip_jax
@@ -35,6 +35,11 @@ class LibraryChange(NamedTuple):
     apply: Callable[[ModuleType], None]
 
 
+def _adjust_clients(module: ModuleType) -> None:
+    gpu_memory.allocate_on_demand(module)
+    spare_cpu_threads(module)
+
+
 CHANGES = {
     "accelerate.accelerator": LibraryChange(
         "DDP would be given the device LOCAL_RANK, but each process counts its own from 0.",
@@ -49,8 +54,8 @@ CHANGES = {
         serve_own_compilations,
     ),
     CLIENT_MODULE: LibraryChange(
-        "JAX would take 75% of a GPU's memory at once, and a model that needs more would not fit.",
-        gpu_memory.allocate_on_demand,
+        "A model that needs over 75% of a GPU would not fit, and simulated devices could deadlock.",
+        _adjust_clients,
     ),
     FLEX_MODULE: LibraryChange(
         "`flex_attention` refuses a device that it does not list, and has no kernel for it.",
@@ -117,6 +122,10 @@ CHANGES = {
     "transformers.training_args": LibraryChange(
         "`Trainer` would put the batches on the CPU, and refuse bf16.",
         transformers.follow_accelerate,
+    ),
+    "transformers.utils.import_utils": LibraryChange(
+        "To look for a trace, a model calls `tensor.jax()`, which moves or computes the tensor.",
+        transformers.ask_for_traces,
     ),
 }
 

@@ -1,5 +1,6 @@
 """Moving values between CPU tensors, NumPy and JAX."""
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -114,7 +115,10 @@ def synchronize() -> None:
     """Run all work that the device has been given, and wait for it."""
     if backend_is_initialized() and not Process.lost_jax:
         finish_all("the program synchronized")
-        jax.block_until_ready(live_arrays())
+        for array in live_arrays():
+            # An array that failed raises where it is read. It would else fail every later wait.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                array.block_until_ready()
 
 
 def _before_fork() -> None:

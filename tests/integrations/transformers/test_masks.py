@@ -2,9 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 import transformers as hf
-from support.devices import assert_same
+from support.devices import assert_same, run_python
 
 import hitorch
 
@@ -31,3 +32,22 @@ def test_only_positions_that_may_be_packed_get_a_mask():
     for given, period in ((None, 0), (None, 4), (packed, 0)):
         placed = None if given is None else given.to("jax")
         assert_same(compiled(device, IDS.to("jax"), placed, period), run(cpu, IDS, given, period))
+
+
+@pytest.mark.full
+def test_looking_for_a_trace_neither_moves_nor_computes_a_tensor():
+    run_python(
+        """
+        import jax, torch, hitorch
+        from hitorch._compat.jax_runtime import backend_is_initialized
+        from transformers.utils.import_utils import is_tracing
+
+        assert not is_tracing(torch.ones(2)) and not backend_is_initialized()
+
+        from hitorch.torchax import interop
+
+        assert not is_tracing(torch.ones(2, device="jax") + 1)
+        assert torch.jax.stats().launches == 0
+        assert jax.jit(lambda x: is_tracing(interop.torch_view(x)))(jax.numpy.ones(2))
+        """
+    )

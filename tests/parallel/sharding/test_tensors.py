@@ -10,7 +10,7 @@ import pytest
 import torch
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.devices import assert_same, count_compilations, ramp, rand
+from support.devices import assert_same, count_compilations, ramp, rand, run_python
 from support.meshes import KINDS, array_of, assert_sharded, make_mesh
 
 import hitorch
@@ -297,3 +297,29 @@ def test_operators_that_the_partitioner_gets_wrong_as_usually_written(fn, shape,
     x = rand(*shape)
     for run in (fn, hitorch.jit(fn)):
         assert_same(run(shard(x, make_mesh(a=3), spec)), fn(x))
+
+
+@pytest.mark.full
+@pytest.mark.cpu_platform
+@pytest.mark.parametrize(
+    ("setting", "flags"),
+    [
+        ("jax.config.update('jax_num_cpu_devices', 8)", ""),
+        ("", "--xla_force_host_platform_device_count=8"),
+    ],
+)
+def test_collectives_in_a_full_queue_do_not_deadlock(setting, flags):
+    run_python(
+        f"""
+        import os, random, jax, torch, hitorch
+        {setting}
+        mesh, rows = jax.make_mesh((8,), ("data",)), jax.sharding.PartitionSpec("data")
+        large = hitorch.sharding.shard(torch.randn(1024, 1024), mesh, rows)
+        small = hitorch.sharding.shard(torch.ones(8), mesh, rows)
+        random.seed(0)
+        for work in random.choices([large.sin, small.sum, small.neg], [1, 2, 3], k=1500):
+            work()
+        assert small.sum().item() == 8 and "PJRT_NPROC" not in os.environ
+        """,
+        XLA_FLAGS=flags,
+    )

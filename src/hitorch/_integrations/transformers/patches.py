@@ -10,6 +10,7 @@ import torch
 
 from hitorch._backend import torch_module
 from hitorch._compat.jax_history import constant_value
+from hitorch._compat.jax_runtime import under_jax_trace
 from hitorch._integrations.transformers.beams import search_on_fixed_shapes
 from hitorch._integrations.transformers.sampling import sample_on_fixed_shapes
 from hitorch._integrations.transformers.trainers import take_compiled_models
@@ -52,6 +53,17 @@ def see_unpacked_positions(module: Any) -> None:
         return stock(position_ids)
 
     module.find_packed_sequence_indices = find_packed_sequence_indices
+
+
+def ask_for_traces(module: Any) -> None:
+    """Only for the user's own JAX trace. In the others, `torch.compiler.is_compiling` answers."""
+
+    def is_jax_jitting(x: Any) -> bool:
+        if torch.compiler.is_dynamo_compiling() or ACTIVE.trace is not None:
+            return False
+        return isinstance(x, torch.Tensor) and on_device(x) and under_jax_trace()
+
+    module.is_jax_jitting = is_jax_jitting
 
 
 def follow_accelerate(module: Any) -> None:
