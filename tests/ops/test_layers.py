@@ -221,9 +221,10 @@ def test_a_compiled_recurrent_layer_does_not_grow_with_its_steps():
     ],
 )
 @pytest.mark.parametrize("kind", ["conv", "conv_transpose"])
-def test_depthwise_convolutions(kind, shape, options):
-    convolve = functools.partial(getattr(F, f"{kind}{len(shape)}d"), groups=8, **options)
-    inputs = rand(2, 8, *shape), rand(8, 1, *[3] * len(shape), seed=1)
+@pytest.mark.parametrize("channels", [128, pytest.param(8, marks=pytest.mark.full)])
+def test_depthwise_convolutions(channels, kind, shape, options):
+    convolve = functools.partial(getattr(F, f"{kind}{len(shape)}d"), groups=channels, **options)
+    inputs = rand(2, channels, *shape), rand(channels, 1, *[3] * len(shape), seed=1)
     assert_matches_cpu(with_gradients(convolve, *inputs), **CLOSE)
 
 

@@ -11,7 +11,12 @@ import torch
 from jax import Array, ShapeDtypeStruct, lax
 
 from hitorch._ops.dims import are_known
-from hitorch._ops.layers.depthwise import correlate_depthwise, is_depthwise
+from hitorch._ops.layers.depthwise import (
+    FEWEST_GRADIENT_CHANNELS,
+    correlate_depthwise,
+    depthwise_weight_gradient,
+    is_depthwise,
+)
 from hitorch._ops.layers.spatial import Ints, all_but, along, empty_following, per_axis, require
 from hitorch._ops.layers.windows import window_padding, window_places
 from hitorch._ops.precision import float32_precisions
@@ -79,7 +84,7 @@ def _correlate(
         return [lax.slice_in_dim(result, 0, shape[2], axis=2)]
 
     if "dimension_numbers" in options or not is_depthwise(
-        x, window, options["feature_group_count"]
+        x, window.shape, options["feature_group_count"]
     ):
         return portable(x, window)[0]
     depthwise = functools.partial(
@@ -151,7 +156,26 @@ def _transposed(x: Array, weight: Array, geometry: _Geometry, shape: Ints) -> Ar
 
 
 def _weight_gradient(x: Array, grad: Array, geometry: _Geometry, shape: Ints) -> Array:
-    """Of a direct convolution: `grad` slides over `x`, and the batch is what is summed."""
+    """Of a direct convolution."""
+
+    def portable(x: Array, grad: Array) -> list[Array]:
+        return [_slide_gradient(x, grad, geometry, shape)]
+
+    if geometry.groups < FEWEST_GRADIENT_CHANNELS or not is_depthwise(x, shape, geometry.groups):
+        return portable(x, grad)[0]
+    depthwise = functools.partial(
+        depthwise_weight_gradient,
+        shape=shape,
+        padding=geometry.padding,
+        stride=geometry.stride,
+        dilation=geometry.dilation,
+    )
+    results = [ShapeDtypeStruct(tuple(shape), math_dtype(x.dtype))]
+    return on_one_device(["cpu"], depthwise, portable, results, x, grad)[0]
+
+
+def _slide_gradient(x: Array, grad: Array, geometry: _Geometry, shape: Ints) -> Array:
+    """`grad` slides over `x`, and the batch is what is summed."""
     groups, swapped = geometry.groups, (1, 0, *range(2, x.ndim))
     correlate = functools.partial(
         _correlate,
