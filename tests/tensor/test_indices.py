@@ -33,6 +33,7 @@ PROGRAMS = {
     ],
     "literal": lambda d: [torch.tensor([1, 2**40], device=d)],
     "likes": lambda d: [torch.zeros_like(x := ramp(2).to(d)), x.new_ones(3), x.clone(), x.double()],
+    "new": lambda d: [(x := ramp(2).to(d)).new_tensor([3]), x.new([4, 5]), x.new(2).zero_()],
     "views": lambda d: [(x := ramp(2, 3).to(d)).t()[1].add_(1), x],
     "decomposition": lambda d: [torch.logit(ramp(3).to(d) / 4), torch.tril_indices(2, 2, device=d)],
     "masks": lambda d: [(x := ramp(4).to(d))[x > 1], x.unique()],

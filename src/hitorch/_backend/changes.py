@@ -158,6 +158,11 @@ def changes(distributed: ModuleType) -> list[Patch]:
             _on_device_use(dlpack.METHODS),
         ),
         Patch(
+            "These make the tensor's device the current one in C++, which a Python device misses.",
+            "torch:Tensor",
+            dict.fromkeys(("new", "new_tensor"), tensor_methods.on_own_device),
+        ),
+        Patch(
             "The profiler takes a device's time only from C++.",
             torch_profiler.PROFILER,
             profiling.METHODS,

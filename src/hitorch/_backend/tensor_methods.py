@@ -2,11 +2,24 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from hitorch._backend import torch_module
 from hitorch._tensor.tensors import buffer_of, on_device
 from hitorch._tensor.tracing import ACTIVE
+
+
+def on_own_device(construct: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(construct)
+    def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not on_device(tensor):
+            return construct(tensor, *args, **kwargs)
+        with torch_module.device(tensor.device):
+            return construct(tensor, *args, **kwargs)
+
+    return method
 
 
 def formatting_on_host(format_values: Callable[..., str]) -> Callable[..., str]:
