@@ -38,15 +38,9 @@ def _tensors(value, path="result"):
             yield from _tensors(each, f"{path}.{key}")
 
 
-def _afresh(model):
-    """Some models keep values between calls, until their mode changes."""
-    return model.train().eval()
-
-
 def _run(model, arguments, seed=0):
     """The results and the gradients, by name."""
     torch.manual_seed(seed)
-    _afresh(model).zero_grad()
     results = dict(_tensors(model(**arguments)))
     roots = [each for each in results.values() if each.requires_grad]
     weights = torch.Generator().manual_seed(0)
@@ -79,11 +73,12 @@ def _keep_images_lively(model, arguments):
             layer.weight /= spread
             return layer.forward(*inputs)
 
-    with contextlib.ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                hooks.enter_context(layer.register_forward_hook(rescale))
-        model(**arguments)
+    used = copy.deepcopy(model)
+    for layer in used.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(rescale)
+    used(**arguments)
+    model.load_state_dict(used.state_dict())
 
 
 def _built(kind, name):
@@ -111,16 +106,19 @@ def _stable_topk(input, k, dim=-1, largest=True, sorted=True):
 
 
 def _reference(model, arguments, seed=0):
-    """The CPU's batch norm misreads a channels-last gradient of one sample, so it gets none."""
+    """The CPU's batch norm misreads channels-last tensors with an axis of 1, so it gets none."""
 
     def densify(layer, inputs, output):
         if output.requires_grad:
             output.register_hook(torch.Tensor.contiguous)
 
-    with contextlib.ExitStack() as hooks, _FirstOfTies():
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                hooks.enter_context(layer.register_forward_hook(densify))
+    # Some models keep values from one call to the next.
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.register_forward_pre_hook(lambda layer, inputs: inputs[0].contiguous())
+            layer.register_forward_hook(densify)
+    with _FirstOfTies():
         return _run(model, arguments, seed)
 
 
@@ -173,7 +171,7 @@ def _converted(arguments, convert):
 
 
 def _run_on_device(model, arguments, is_compiled):
-    model = copy.deepcopy(_afresh(model)).to("jax")
+    model = copy.deepcopy(model).to("jax")
     model = hitorch.jit(model) if is_compiled else model
     return model, _run(model, _converted(arguments, lambda x: x.to("jax")))
 
@@ -186,7 +184,7 @@ def _on_device(kind, name, is_compiled):
 def _differences_in_float64(kind, name, is_compiled):
     """A rounding error can carry a value across a kink, as of ReLU, where a gradient jumps."""
     model, arguments, _ = on_cpu(kind, name)
-    model = copy.deepcopy(_afresh(model)).double()
+    model = copy.deepcopy(model).double()
     arguments = _converted(arguments, lambda x: x.double() if x.is_floating_point() else x)
     actual = _run_on_device(model, arguments, is_compiled)[1]
     return _differences(actual, _reference(model, arguments))
