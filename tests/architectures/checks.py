@@ -148,7 +148,7 @@ def _largest(tensor):
     return finite.abs().max().item() if finite.numel() else 0
 
 
-def _differences(actual, expected, tolerance=_TOLERANCE):
+def _differences(actual, expected):
     """By name, each error that is large for its tensor. A gradient may be all rounding error."""
     grads = [_largest(each) for name, each in expected.items() if name.endswith(".grad")]
     found = dict.fromkeys(actual.keys() ^ expected.keys(), torch.inf)
@@ -161,7 +161,7 @@ def _differences(actual, expected, tolerance=_TOLERANCE):
         elif theirs.numel():
             error = (ours - theirs).where(ours != theirs, 0).abs().nan_to_num(torch.inf).max()
             floor = 1e-2 * max(grads) if name.endswith(".grad") else 0
-            if error > tolerance * max(_largest(theirs), floor):
+            if error > _TOLERANCE * max(_largest(theirs), floor):
                 found[name] = error.item()
     return found
 
@@ -181,8 +181,14 @@ def _on_device(kind, name, is_compiled):
     return _run_on_device(*on_cpu(kind, name)[:2], is_compiled)
 
 
+def _may_have_jumped(name, actual, expected):
+    """A rounding error can carry a value across a kink, as of ReLU, where its gradient jumps."""
+    if not (name.endswith(".grad") and name in actual.keys() & expected.keys()):
+        return False
+    return (actual[name] - expected[name]).norm() <= _LARGEST_JUMP * expected[name].norm()
+
+
 def _differences_in_float64(kind, name, is_compiled):
-    """A rounding error can carry a value across a kink, as of ReLU, where a gradient jumps."""
     model, arguments, _ = on_cpu(kind, name)
     model = copy.deepcopy(model).double()
     arguments = _converted(arguments, lambda x: x.double() if x.is_floating_point() else x)
@@ -195,8 +201,7 @@ def _check(kind, name, is_compiled):
         return 0
     (_, _, expected), (_, actual) = reference, _on_device(kind, name, is_compiled)
     differences = _differences(actual, expected)
-    are_gradients = differences and all(each.endswith(".grad") for each in differences)
-    if are_gradients and not _differences(actual, expected, _LARGEST_JUMP):
+    if differences and all(_may_have_jumped(each, actual, expected) for each in differences):
         differences = _differences_in_float64(kind, name, is_compiled)
     if differences:
         worst = max(differences, key=differences.get)

@@ -95,6 +95,7 @@ _SETTINGS = {
     "muse_spark_audio": {"hidden_sizes": (8, 16, 16, 32)},
     "nemotron": {"num_key_value_heads": 2},
     "neucodec|xcodec2": {"quantization_dim": 64, "downsampling_ratios": (16, 20)},
+    "oneformer": {"conv_dim": 32},
     "pe_video_encoder": {"vision_config.architecture": "test_vit"},
     "perceiver": {"num_latents": 8, "d_latents": 32, "num_self_attends_per_block": 2},
     "perception_lm": {"vision_config.architecture": "test_vit"}
