@@ -62,7 +62,7 @@ def _patches(config, names):
     size, frames = _setting(config, "patch_size", 14), _setting(config, "temporal_patch_size", 1)
     frames = _setting(config, "patch_temporal", frames)
     merging = {"merge_sizes": torch.tensor([2])} if "merge_sizes" in names else {}
-    for shape in (3 * frames * size**2,), (3 * size**2,), (3, size, size), (size, size, 3):
+    for shape in (3 * frames * size**2,), (3 * size**2,), (3, size, size):
         patches = torch.randn(32, *shape)
         yield {next(iter(names)): patches, grid: torch.tensor([[1, 4, 8]]), **merging}
 

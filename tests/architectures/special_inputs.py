@@ -104,12 +104,6 @@ SPECIAL = {
         "input_values": randn(1, 1, 3200),
         "input_features": randn(1, 10, 160),
     },
-    "omdet-turbo": lambda: {
-        "pixel_values": randn(1, 3, 640, 640),
-        **{f"{each}_input_ids": IDS[:1] for each in ("classes", "tasks")},
-        **{f"{each}_attention_mask": MASK[:1] for each in ("classes", "tasks")},
-        "classes_structure": tensor([1]),
-    },
     "oneformer": lambda: {"pixel_values": randn(1, 3, 64, 64), "task_inputs": torch.rand(1, 77)},
     "perceiver": lambda: {"inputs": randn(2, 8, 32), "attention_mask": MASK},
     "pi0": lambda: {

@@ -68,9 +68,10 @@ def test_timm_trains(name):
     timm = pytest.importorskip("timm")
 
     def job(device):
-        size = {"img_size": 32} if "vit" in name else {}
+        size = {"img_size": 64} if "vit" in name else {}
         model = timm.create_model(name, num_classes=3, **size).to(device)
-        x, labels = rand(4, 3, 32, 32).to(device), torch.tensor([0, 1, 2, 0], device=device)
+        # Smaller images leave the last batch norms so few values that they magnify rounding.
+        x, labels = rand(4, 3, 64, 64).to(device), torch.tensor([0, 1, 2, 0], device=device)
         loss = timm.loss.LabelSmoothingCrossEntropy()
         return fit(model.parameters(), lambda: loss(model(x), labels), lr=0.01)
 
