@@ -47,6 +47,8 @@ def _flexible_image():
 
 # By a pattern of model types.
 SPECIAL = {
+    # Without padding, its own code is causal when it is compiled, and not causal otherwise.
+    "aimv2": lambda: _text(pixel_values=randn(2, 3, 224, 224)),
     "audioflamingo3_encoder": lambda: _sound(128, 3000, frames=3000),
     "autoformer|informer|time_series_transformer": _series,
     "blip-2": lambda: _captioned(3, 224, 224),

@@ -432,3 +432,18 @@ def test_the_environment_chooses_the_engine():
     assert run_python(program, JAX_PLATFORMS="cpu").splitlines() == ["0", "1", refusal]
     with pytest.raises(ValueError, match="auto, xla, stepwise"), hitorch.engine("fast"):
         pass
+
+
+@pytest.mark.parametrize(
+    "draw", [torch.randn_like, torch.nn.functional.dropout], ids=["randn", "dropout"]
+)
+def test_a_new_random_operator_after_something_was_compiled(draw):
+    def drawn(name):
+        with engine(name, promoted_after=1):
+            x = torch.ones(64, device="jax")
+            for _ in range(3):
+                (x * 2).sum().item()
+            torch.manual_seed(0)
+            return draw(x).cpu()
+
+    assert_same(drawn("auto"), drawn("xla"))

@@ -69,14 +69,16 @@ class Operator:
                     pass
         return self.run_lowering(args, kwargs)
 
-    def run_lowering(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def run_lowering(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, only_in_xla: bool = False
+    ) -> Any:
         if Process.lost_jax:
             return run_on_cpu(self.called, args, kwargs)
         try:
             step, operands = self.prepare(args, kwargs)
             trace = ACTIVE.trace
             if trace is None and not operands.is_sharded:
-                return self._defer(step, operands, args, kwargs)
+                return self._defer(step, operands, args, kwargs, only_in_xla)
             plan = step.plan
             if plan.draws:
                 operands.host_values.append(next_word(_generator(args, kwargs)))
@@ -108,9 +110,15 @@ class Operator:
         return results
 
     def _defer(
-        self, step: Step, operands: Operands, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        step: Step,
+        operands: Operands,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        only_in_xla: bool,
     ) -> Any:
-        may_use_aten = ENGINE.uses_aten and not ENGINE.at_once and self._aten is not None
+        has_aten = self._aten is not None and not only_in_xla
+        may_use_aten = has_aten and ENGINE.uses_aten and not ENGINE.at_once
         if may_use_aten and not step.is_hot:
             step.is_hot = self._aten.use(args, step.nbytes) in HOT  # type: ignore[union-attr]
             if not step.is_hot:

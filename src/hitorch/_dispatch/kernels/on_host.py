@@ -75,7 +75,7 @@ def _draw(op: OpOverload, like: Tensor, dtype: torch.dtype, *args: Any, **kwargs
     count = max(like.numel(), _FEWEST_DRAWS)
     unit = 1 << (count.bit_length() - 2)
     vector = empty_tensor(dtype, (-(-count // unit) * unit,), (1,))
-    lowered(op).run_lowering((vector, *args), kwargs)
+    lowered(op).run_lowering((vector, *args), kwargs, only_in_xla=True)
     return buffer_of(vector).read_host()[: like.numel()].view(like.shape)
 
 
