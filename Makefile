@@ -17,7 +17,7 @@ REQUIRE_PYTHON = $(PYTHON) $(IS_SUPPORTED) || { \
 	echo "hitorch needs Python 3.11 or newer, which $(PYTHON) is not. Choose another, as in:" \
 	"make $(MAKECMDGOALS) PYTHON=/path/to/python" >&2; exit 1; }
 
-.PHONY: demo test lint test-full test-matrix test-gpu bench
+.PHONY: demo test lint test-full test-architectures test-matrix test-gpu bench
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/python examples/train.py
@@ -39,6 +39,10 @@ test-full: $(VENV)/.dev .venv-tensorflow/.ready .venv-libraries/.ready
 	cd tests && ../$(VENV)/bin/python -m conformance.sweep
 	cd tests && CONFORMANCE_ENGINE=auto ../$(VENV)/bin/python -m conformance.sweep \
 		--results ../build/auto.jsonl --report ../build/auto.md
+
+test-architectures: .venv-libraries/.ready
+	cd tests && XLA_FLAGS='--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false' \
+		../.venv-libraries/bin/python -m architectures.sweep
 
 test-matrix: test .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/python $(PYTEST)

@@ -143,7 +143,6 @@ SPECIAL = {
     "vibevoice_acoustic_tokenizer": lambda: {"input_values": randn(1, 1, 6400), "sample": False},
     "vibevoice_acoustic_tokenizer_decoder": lambda: {"hidden_states": randn(1, 32, 2)},
     "vibevoice_acoustic_tokenizer_encoder": lambda: {"hidden_states": randn(1, 1, 6400)},
-    "wavtokenizer_encoder": lambda: {"input_values": randn(1, 1, 3840)},
     "vitmatte": lambda: {"pixel_values": randn(1, 4, 64, 64)},
     "vitpose(_backbone)?": lambda: {
         "pixel_values": randn(1, 3, 256, 192),
