@@ -18,13 +18,11 @@ _WIDTHS += r"|n_embd|dim|emb_dim|d_embed|word_embed_proj_dim|projection_(dim|siz
 _WIDTHS += r"|upsample_groups|base_channels|lru_width|hidden_size_global"
 _INNER = r"(\w+_)?(intermediate_size\w*|intermediate_dim|ffn_dim|ffn_hidden_size|mlp_dim)"
 _INNER += r"|d_ff|dff|n_inner|d_inner|feed_forward_size"
-_EXPERTS = r"(num|n)_(local_|routed_)?experts|moe_num_experts"
-_CHOSEN_EXPERTS = r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts"
 
 # The first pattern that matches a field's name gives its value.
 _FEWER = {
-    _EXPERTS: 4,
-    _CHOSEN_EXPERTS: 2,
+    r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"n_group|num_expert_group|topk_group|first_k_dense_replace|num_res_blocks": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
